@@ -1,0 +1,65 @@
+// Reduces the middle axis of [outer, length, inner]. A long axis is cut into pieces of `chunk`
+// elements, and the contiguous result is then [outer, pieces, inner], for a second launch.
+#pragma once
+#include "common/math.h"
+
+struct ReduceParams {
+  const void* x;
+  void* y;
+  i64 x_dtype;
+  i64 y_dtype;
+  i64 outer;
+  i64 length;
+  i64 inner;
+  i64 strides[3];
+  i64 chunk;
+  i64 pieces;
+  double divisor;
+};
+
+template <class T>
+MF_INLINE T lowest() {
+  if constexpr (is_same<T, i64>) {
+    return i64(1ull << 63);
+  } else {
+    return -math::infinity<T>();
+  }
+}
+
+template <class T>
+MF_INLINE T highest() {
+  if constexpr (is_same<T, i64>) {
+    return i64(~0ull >> 1);
+  } else {
+    return math::infinity<T>();
+  }
+}
+
+#ifdef __CUDACC_RTC__
+#define MF_MEMBER static __device__ __forceinline__
+#else
+#define MF_MEMBER static inline __attribute__((always_inline))
+#endif
+
+#define MF_REDUCER(Name, start, combined) \
+  struct Name {                           \
+    template <class T>                    \
+    MF_MEMBER T identity() {              \
+      return start;                       \
+    }                                     \
+    template <class T>                    \
+    MF_MEMBER T combine(T a, T b) {       \
+      return combined;                    \
+    }                                     \
+  };
+
+MF_REDUCER(ReduceSum, 0, a + b)
+MF_REDUCER(ReduceProd, 1, a* b)
+MF_REDUCER(ReduceMax, lowest<T>(), math::maximum(a, b))
+MF_REDUCER(ReduceMin, highest<T>(), math::minimum(a, b))
+
+// Whether `a` is the extreme that Reducer found: a NaN counts, since the extreme keeps NaNs.
+template <class T>
+MF_INLINE bool is_extreme(T a, T extreme) {
+  return a == extreme || a != a;
+}

@@ -1,0 +1,283 @@
+// What attention's two directions share: a tile of scores, for a block of keys and one of queries.
+//
+// Tiles are transposed: a row is a key, and the queries lie along the vectors. The softmax then
+// runs down columns and never sums across lanes, and keys and values are read one number at a
+// time, so that they need no transposing and may have any size.
+#pragma once
+#include "common/attention.h"
+#include "cpu/microkernel.h"
+
+namespace MF_ISA::tiles {
+
+using namespace matrix;
+
+// Both are multiples of 16, the side of a square of dropout's bits.
+constexpr i64 kMaxTileQueries = 64, kTileKeys = 128;
+constexpr i64 kMaxColumns = 256;  // MAX_HEAD_SIZE in miniflow/primitives/attention.py
+
+template <class T>
+constexpr T kHidden = -INFINITY;
+
+enum Shelf { kTileShelf, kKeysShelf, kGradientsShelf };
+
+// A causal mask wastes half of each tile on the diagonal, so short sequences get narrower ones.
+inline i64 tile_width(const AttentionParams& p) {
+  const bool narrow = p.queries <= 32 || (p.mask_type != kNoMask && p.keys <= 512);
+  return narrow ? 32 : kMaxTileQueries;
+}
+
+// Calls body(task) for each task, in parallel unless that would cost more than it saves.
+template <class Body>
+void for_each_task(const AttentionParams& p, i64 tasks, const Body& body) {
+  const double scores = double(p.batch * p.heads) * (p.queries + 4) * p.keys;
+  if (scores * (p.head_size + p.value_size) >= 1 << 18) return parallel_tasks(tasks, body);
+  for (i64 task = 0; task < tasks; ++task) body(task);
+}
+
+// exp(x) for x <= 0, in half the instructions of math::exp. Weights below 2^-100 count for nothing
+// beside the largest, which is 1; they become zero, or their products would be slow subnormals.
+MF_INLINE Vector<float> weight_of(Vector<float> x) {
+  using Bits = Vector<u32>;
+  constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127;
+  const Vector<float> shifted = x * kLog2e + kRounder;  // its low bits now hold 2^n's exponent
+  const Vector<float> f = x * kLog2e - (shifted - kRounder);  // exp(x) = 2^n 2^f
+  Vector<float> y = f * 0.00132647272f + 0.00967151281f;      // a minimax fit, good to 1e-7
+  y = y * f + 0.0555073374f;
+  y = y * f + 0.240222421f;
+  y = y * f + 0.693146978f;
+  y = y * f + 1.0f;
+  return x < -69.3f ? Vector<float>{} : y * Vector<float>(Bits(shifted) << 23);
+}
+
+MF_INLINE Vector<double> weight_of(Vector<double> x) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = math::exp(x[lane]);
+  return x;
+}
+
+// Multiplies `count` numbers, in whole vectors, by `factor`. Says whether they are all finite.
+template <class T>
+bool rescale(T* x, i64 count, T factor) {
+  using Bits = Vector<u32>;
+  Bits poison = {};
+  for (i64 i = 0; i < count; i += kLanes<T>) {
+    const Vector<T> scaled = load(x + i) * factor;
+    store(x + i, scaled);
+    poison |= Bits(scaled - scaled);  // zero, or NaN
+  }
+  return sum_of_lanes<T>(Vector<T>(poison)) == 0;
+}
+
+// One query head of one sequence. Rows are counted within the sequence.
+struct Head {
+  const AttentionParams& p;
+  AttentionSequence sequence;
+  i64 batch, head;
+
+  i64 key_head() const { return head / (p.heads / p.key_heads); }
+  i64 keys_seen_by(i64 query) const {
+    return std::clamp<i64>(query + sequence.diagonal + 1, 0, sequence.keys);
+  }
+
+  Stored rows(const AttentionTensor& x, i64 dtype, i64 row, i64 of_head) const {
+    return {x.data, dtype, offset_of(x, batch, row, of_head), x.row_stride, x.column_stride};
+  }
+  Stored query_rows(const AttentionTensor& x, i64 query) const {
+    return rows(x, p.dtype, sequence.first_query + query, head);
+  }
+  Stored key_rows(const AttentionTensor& x) const {
+    return rows(x, p.dtype, sequence.first_key, key_head());
+  }
+  template <class T>
+  T& lse(i64 query) const {
+    return query_rows(p.lse, query).as<T>()(0, 0);
+  }
+
+  // What the bias adds to one query's scores for `count` keys. A boolean one adds 0 or kHidden.
+  template <class T>
+  void read_bias(T* row, i64 query, i64 key, i64 count) const {
+    const Stored bias = rows(p.bias, p.bias_dtype, query, head);
+    gather_row(row, bias.data, bias.dtype, bias.index(0, key), count, bias.column_stride);
+    if (p.bias_dtype != kBool) return;
+    for (i64 j = 0; j < count; ++j) row[j] = row[j] ? 0 : kHidden<T>;
+  }
+
+  template <class T>
+  bool hides(i64 query, i64 key) const {
+    T bias = 0;
+    if (p.bias.data) read_bias(&bias, query, key, 1);
+    return key >= keys_seen_by(query) || bias == kHidden<T>;
+  }
+};
+
+// `unit` numbers the key heads of all sequences. This is the first query head that it serves.
+inline Head leader_of(const AttentionParams& p, i64 unit) {
+  const i64 batch = unit / p.key_heads;
+  return {p, sequence_of(p, batch), batch, unit % p.key_heads * (p.heads / p.key_heads)};
+}
+
+// A head's rows are short and far apart, which the hardware does not foresee, and in a short
+// sequence the wait for them shows. So a task's products fetch the rows of the next task.
+class NextTask {
+ public:
+  NextTask(const AttentionParams& p, i64 unit)
+      : head_(leader_of(p, std::min(unit + 1, p.batch * p.key_heads - 1))) {
+    fetch_keys(p.k, p.v);
+    fetch_queries(p.q, p.out);
+  }
+
+  // Each takes a tensor with the keys' columns, and one with the values'.
+  void fetch_keys(const AttentionTensor& k, const AttentionTensor& v) {
+    fetch(head_.key_rows(k), head_.key_rows(v), head_.sequence.keys);
+  }
+  void fetch_queries(const AttentionTensor& q, const AttentionTensor& out) {
+    fetch(head_.query_rows(q, 0), head_.query_rows(out, 0), head_.sequence.queries);
+  }
+
+  Lookahead* unfinished_pair() {
+    while (done_ < count_ && !pairs_[done_][0].rows && !pairs_[done_][1].rows) ++done_;
+    return done_ < count_ ? pairs_[done_] : nullptr;
+  }
+
+ private:
+  void fetch(const Stored& first, const Stored& second, i64 rows) {
+    if (rows > 512) return;  // they would leave the cache again before their turn
+    pairs_[count_][0] = {first, rows, head_.p.head_size};
+    pairs_[count_++][1] = {second, rows, head_.p.value_size};
+  }
+
+  Head head_;
+  Lookahead pairs_[4][2];
+  int count_ = 0, done_ = 0;
+};
+
+// Not a plain sum, since a hidden key's score may be NaN.
+template <class Values, class Hidden>
+MF_INLINE Values biased(Values score, Values bias, Hidden hidden) {
+  return bias == hidden ? bias : score + bias;
+}
+
+// A key head's first `count` keys, times the scale, and its values, copied into dense rows. In
+// place they would often lie a power of two apart, and crowd into a few of the cache's sets.
+template <class T>
+struct KeysAndValues {
+  Block<T> keys, values;
+  bool finite;
+
+  KeysAndValues(const Head& head, i64 count) {
+    const AttentionParams& p = head.p;
+    const i64 key_pitch = padded<T>(p.head_size), value_pitch = padded<T>(p.value_size);
+    keys = {scratch<T>(count * (key_pitch + value_pitch), kKeysShelf), key_pitch};
+    values = {keys.row(count), value_pitch};
+    pack(keys, head.key_rows(p.k), count, p.head_size);
+    pack(values, head.key_rows(p.v), count, p.value_size);
+    finite = rescale(keys.data, count * key_pitch, T(real_of(p.scale)));
+    finite &= rescale(values.data, count * value_pitch, T(1));
+  }
+};
+
+template <class T>
+struct Tile {
+  const Head& head;
+  const KeysAndValues<T>& packed;
+  NextTask* next_task;  // may be null
+  i64 first_query, queries;
+  i64 first_key = 0, keys = 0;
+
+  // Moves on to the next block of keys that any of the queries may see.
+  bool advance() {
+    first_key += keys;
+    keys = std::min(kTileKeys, head.keys_seen_by(first_query + queries - 1) - first_key);
+    return keys > 0;
+  }
+
+  void multiply(Product<T> product, i64 rows, i64 columns, i64 depth) const {
+    product.lookaheads = next_task ? next_task->unfinished_pair() : nullptr;
+    matrix::multiply(product, rows, columns, depth);
+  }
+
+  // scores(key, query), or kHidden. `q` is transposed, and `spare` has room for two tiles.
+  void score(Block<T> scores, Block<T> q, T* spare) const {
+    multiply({scores, packed.keys.from(first_key, 0), q}, keys, queries, head.p.head_size);
+    if (head.p.bias.data) add_bias(scores, spare);
+    Vector<T> lane;
+    for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
+    const i64 seen_by_all = first_query + head.sequence.diagonal + 1 - first_key;
+    for (i64 j = std::max<i64>(seen_by_all, 0); j < keys; ++j) {
+      const i64 blind = j - seen_by_all + 1;  // this many queries come too early to see key j
+      for (i64 i = 0; i < blind; i += kLanes<T>) {
+        T* at = scores.row(j) + i;
+        store(at, lane < T(blind - i) ? splat(kHidden<T>) : load(at));
+      }
+    }
+  }
+
+  void add_bias(Block<T> scores, T* spare) const {
+    const Block<T> rows{spare, kTileKeys}, bias{rows.row(kMaxTileQueries), scores.row_stride};
+    for (i64 i = 0; i < queries; ++i) head.read_bias(rows.row(i), first_query + i, first_key, keys);
+    std::fill(rows.row(queries), rows.row(padded<T>(queries)), 0);
+    copy(bias, rows.transposed(), keys, padded<T>(queries));
+    for (i64 j = 0; j < keys; ++j) {
+      for (i64 i = 0; i < queries; i += kLanes<T>) {
+        T* at = scores.row(j) + i;
+        store(at, biased(load(at), load(bias.row(j) + i), kHidden<T>));
+      }
+    }
+  }
+
+  // factors(key, query): what dropout multiplies each weight by.
+  void draw_dropout(Block<T> factors) const {
+    for (i64 j = 0; j < keys; j += 16) {
+      for (i64 i = 0; i < queries; i += 16) {
+        draw_square(factors.from(j, i), first_query + i, first_key + j);
+      }
+    }
+  }
+
+  // A square of 16 keys and 16 queries takes its bits from 16 consecutive Philox blocks.
+  void draw_square(Block<T> factors, i64 query, i64 key) const {
+    const AttentionParams& p = head.p;
+    const u64 seed = integer_of(p.dropout_key);
+    const u64 first_block = dropout_block(p, head.batch, head.head, query, key);
+    const u32 threshold = dropout_threshold(p);
+    const T scale = T(dropout_scale(p));
+    u32 words[4][16];
+    for (int block = 0; block < 16; ++block) {
+      const RandomBlock bits = dropout_verdicts(seed, first_block + block, threshold);
+      MF_UNROLLED
+      for (int word = 0; word < 4; ++word) words[word][block] = bits.word[word];
+    }
+    // Every index below is a constant once unrolled, so a row costs a shuffle and a test.
+    MF_UNROLLED
+    for (int j = 0; j < 16; ++j) {
+      u32 verdicts[16], top_bits[16];
+      MF_UNROLLED
+      for (int i = 0; i < 16; ++i) {
+        verdicts[i] = words[dropout_word(i, j)][dropout_block(p, 0, 0, i, j)];
+        top_bits[i] = 0x80u << 8 * dropout_byte(i, j);
+      }
+      T* row = factors.data + j * factors.row_stride;
+#pragma omp simd
+      for (int i = 0; i < 16; ++i) row[i] = verdicts[i] & top_bits[i] ? scale : 0;
+    }
+  }
+
+  // sums(column, query) += the sum over this tile's keys of x(key, column) weights(key, query),
+  // where x is the packed keys or values. The first tile stores rather than adds.
+  void add_weighted(Block<T> sums, Block<T> x, i64 columns, Block<T> weights) const {
+    x = x.from(first_key, 0);
+    if (packed.finite) {
+      const Block<T> addend = first_key ? sums : Block<T>{};
+      return multiply({sums, x.transposed(), weights, addend}, columns, queries, keys);
+    }
+    // A weight of zero does not keep out a NaN or an infinity, so hidden keys must be skipped.
+    if (!first_key) std::fill(sums.row(0), sums.row(columns), 0);
+    for (i64 j = 0; j < keys; ++j) {
+      for (i64 i = 0; i < queries; ++i) {
+        if (head.hides<T>(first_query + i, first_key + j)) continue;
+        for (i64 c = 0; c < columns; ++c) sums(c, i) += x(j, c) * weights(j, i);
+      }
+    }
+  }
+};
+
+}  // namespace MF_ISA::tiles

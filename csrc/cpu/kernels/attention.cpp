@@ -1,0 +1,189 @@
+// Attention's forward pass, a tile at a time, with a running softmax (Dao et al., 2022).
+#include "cpu/attention_tile.h"
+
+namespace {
+
+using namespace tiles;
+
+template <class T>
+struct Workspace {
+  T q[kMaxColumns * kMaxTileQueries];
+  T sums[kMaxColumns * kMaxTileQueries];
+  T weights[kTileKeys * kMaxTileQueries];
+  T spare[2 * kTileKeys * kMaxTileQueries];
+  T peaks[kMaxTileQueries];   // each query's largest score so far
+  T totals[kMaxTileQueries];  // and the sum of its weights, exp(score - peak)
+};
+
+// Turns one vector of queries' scores into weights. Returns what to multiply earlier sums by, now
+// that the peak may have risen.
+template <class T>
+Vector<T> update_softmax(Block<T> scores, i64 keys, T* peaks, T* totals) {
+  const auto larger = [](Vector<T> a, Vector<T> b) { return a > b ? a : b; };
+  const Vector<T> old_peak = load(peaks);
+  Vector<T> peak = old_peak;
+  for (i64 j = 0; j < keys; j += 2) {  // in pairs, which halves the chain of dependent steps
+    peak = larger(peak, larger(load(scores.row(j)), load(scores.row(std::min(j + 1, keys - 1)))));
+  }
+  const Vector<T> shift = peak == kHidden<T> ? Vector<T>{} : peak;
+  const Vector<T> fade = weight_of(old_peak - shift);
+  Vector<T> total = {};
+  for (i64 j = 0; j < keys; ++j) {
+    const Vector<T> weight = weight_of(load(scores.row(j)) - shift);
+    store(scores.row(j), weight);
+    total += weight;
+  }
+  store(peaks, peak);
+  store(totals, load(totals) * fade + total);
+  return fade;
+}
+
+template <class T>
+void scale_columns(Block<T> x, i64 rows, Vector<T> factors) {
+  for (i64 i = 0; i < rows; ++i) store(x.row(i), load(x.row(i)) * factors);
+}
+
+template <class T>
+void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_task,
+            i64 first_query) {
+  const AttentionParams& p = head.p;
+  const i64 width = tile_width(p), queries = std::min(width, head.sequence.queries - first_query);
+  Workspace<T>& w = *scratch<Workspace<T>>(1, kTileShelf);
+  const Block<T> q{w.q, width}, sums{w.sums, width}, weights{w.weights, width};
+  pack(q, head.query_rows(p.q, first_query).transposed(), p.head_size, queries);
+  std::fill_n(w.peaks, width, kHidden<T>);
+  std::fill_n(w.totals, width, 0);
+
+  Tile<T> tile{head, packed, next_task, first_query, queries};
+  while (tile.advance()) {
+    tile.score(weights, q, w.spare);
+    for (i64 i = 0; i < queries; i += kLanes<T>) {
+      const auto fade = update_softmax(weights.from(0, i), tile.keys, w.peaks + i, w.totals + i);
+      if (tile.first_key) scale_columns(sums.from(0, i), p.value_size, fade);
+    }
+    if (real_of(p.dropout_p) > 0) {
+      tile.draw_dropout({w.spare, width});
+      for (i64 at = 0; at < tile.keys * width; ++at) w.weights[at] *= w.spare[at];
+    }
+    tile.add_weighted(sums, packed.values, p.value_size, weights);
+  }
+
+  if (!tile.first_key) std::fill_n(w.sums, p.value_size * width, 0);  // there was no key to see
+  for (i64 i = 0; i < queries; i += kLanes<T>) {
+    const Vector<T> total = load(w.totals + i);
+    scale_columns(sums.from(0, i), p.value_size, total == 0 ? total : 1 / total);
+  }
+  unpack(head.query_rows(p.out, first_query), sums.transposed(), queries, p.value_size, w.q);
+  for (i64 i = 0; i < width; ++i) w.peaks[i] += math::log(w.totals[i]);
+  for (i64 i = 0; i < queries; ++i) head.lse<T>(first_query + i) = w.peaks[i];
+}
+
+// A task takes one key head of one sequence. Where there are too few of those to go round, several
+// tasks take turns at its blocks of queries, which also evens out a causal mask's triangle.
+template <class T>
+void attend_in_tiles(const AttentionParams& p) {
+  const i64 width = tile_width(p), group = p.heads / p.key_heads, units = p.batch * p.key_heads;
+  const i64 threads = pool::thread_count(), blocks = group * ceil_div(p.queries, width);
+  const i64 parts = units % threads && blocks ? std::min(ceil_div(4 * threads, units), blocks) : 1;
+  for_each_task(p, units * parts, [&](i64 task) {
+    const Head leader = leader_of(p, task / parts);
+    NextTask next_task(p, task / parts);
+    const i64 queries = leader.sequence.queries;
+    const KeysAndValues<T> packed(leader, leader.keys_seen_by(queries - 1));
+    for (i64 block = task % parts; block < group * ceil_div(queries, width); block += parts) {
+      const Head head{p, leader.sequence, leader.batch, leader.head + block % group};
+      attend(head, packed, &next_task, block / group * width);
+    }
+  });
+}
+
+// The softmax of one row of products, in place. Returns the log-sum-exp.
+template <class T>
+T softmax_row(const Head& head, T* row, i64 keys, T* spare) {
+  rescale(row, keys, T(real_of(head.p.scale)));
+  if (head.p.bias.data) {
+    head.read_bias(spare, 0, 0, keys);
+    for (i64 j = 0; j < keys; ++j) row[j] = biased(row[j], spare[j], kHidden<T>);
+  }
+  std::fill(row + keys, row + padded<T>(keys), kHidden<T>);
+  T peak = kHidden<T>;
+#pragma omp simd reduction(max : peak)
+  for (i64 j = 0; j < keys; ++j) peak = row[j] > peak ? row[j] : peak;
+  const T shift = peak == kHidden<T> ? 0 : peak;
+  Vector<T> totals = {};
+  for (i64 j = 0; j < keys; j += kLanes<T>) {
+    const Vector<T> weights = weight_of(load(row + j) - shift);
+    store(row + j, weights);
+    totals += weights;
+  }
+  const T total = sum_of_lanes<T>(totals);
+  if (total != 0) rescale(row, keys, 1 / total);
+  return peak + math::log(total);
+}
+
+// The only query of `count` heads that share a key head. A tile would use one lane of each vector,
+// so here the keys lie along them instead, and the cache is read in place, once.
+template <class T>
+void decode(const Head& first, i64 count) {
+  const AttentionParams& p = first.p;
+  const i64 keys = first.keys_seen_by(0), pitch = padded<T>(p.value_size);
+  Workspace<T>& w = *scratch<Workspace<T>>(1, kTileShelf);
+  const Block<T> q{w.q, kMaxColumns}, sums{w.sums, pitch};
+  const Block<T> weights{scratch<T>((count + 1) * padded<T>(keys), kKeysShelf), padded<T>(keys)};
+  const auto sibling = [&](i64 i) { return Head{p, first.sequence, first.batch, first.head + i}; };
+
+  Stored queries = first.query_rows(p.q, 0);
+  queries.row_stride = p.q.head_stride;
+  pack(q, queries, count, p.head_size);
+  with_elements<T>(first.key_rows(p.k),
+                   [&](auto k) { dot_rows(weights, q, k, count, keys, p.head_size); });
+  for (i64 i = 0; i < count; ++i) {
+    sibling(i).template lse<T>(0) =
+        softmax_row(sibling(i), weights.row(i), keys, weights.row(count));
+  }
+
+  constexpr i64 kBand = 32;
+  const Stored v = first.key_rows(p.v);
+  const bool readable = v.has_dense_rows_of<T>() && pitch == p.value_size;
+  std::fill_n(w.sums, count * pitch, 0);
+  for (i64 j = 0; j < keys; j += kBand) {
+    const i64 depth = std::min(kBand, keys - j);
+    const Block<T> values = readable ? v.from(j, 0).as<T>() : Block<T>{w.spare, pitch};
+    if (!readable) pack(values, v.from(j, 0), depth, p.value_size);
+    multiply<T>({sums, weights.from(0, j), values, sums}, count, p.value_size, depth);
+  }
+
+  Stored out = first.query_rows(p.out, 0);
+  out.row_stride = p.out.head_stride;
+  unpack(out, sums, count, p.value_size, w.q);
+
+  // A NaN may have come from a value that the bias hides. Tiles know how to keep those out.
+  bool suspect[kMaxDotRows];
+  for (i64 i = 0; i < count; ++i) suspect[i] = p.bias.data && !rescale(sums.row(i), pitch, T(1));
+  for (i64 i = 0; i < count; ++i) {
+    if (suspect[i]) attend(sibling(i), KeysAndValues<T>(first, keys), nullptr, 0);
+  }
+}
+
+template <class T>
+void decode_all(const AttentionParams& p) {
+  const i64 group = p.heads / p.key_heads, heads = p.batch * p.heads;
+  const i64 tasks = std::min<i64>(heads, pool::thread_count());
+  for_each_task(p, tasks, [&](i64 task) {
+    for (i64 at = heads * task / tasks, end = heads * (task + 1) / tasks; at < end;) {
+      const i64 count = std::min<i64>({end - at, group - at % group, kMaxDotRows});
+      const Head first{p, sequence_of(p, at / p.heads), at / p.heads, at % p.heads};
+      if (first.sequence.queries) decode<T>(first, count);
+      at += count;
+    }
+  });
+}
+
+}  // namespace
+
+MF_EXPORT(attention)(const AttentionParams& p) {
+  const bool decoding = p.queries == 1 && p.k.column_stride == 1 && real_of(p.dropout_p) == 0;
+  with_real_type(p.dtype, [&](auto real) {
+    decoding ? decode_all<decltype(real)>(p) : attend_in_tiles<decltype(real)>(p);
+  });
+}

@@ -1,0 +1,72 @@
+// What the general kernels share. They run on any GPU, with every dtype and option.
+//
+// A block keeps some rows of one head in shared memory, 16 to a warp, and streams the other side's
+// rows past them, STEP at a time. No score ever leaves the registers.
+#pragma once
+#include "cuda/attention/scores.cuh"
+#include "cuda/attention/warp_products.cuh"
+
+// Heads are padded to COLUMNS. Where a result that wide would not fit in the registers, several
+// blocks repeat the scores and each sums PART of its columns.
+template <class Element, int COLUMNS, int PART, int WARPS, int STEP, int STAGES>
+struct Tiling {
+  using T = Element;
+  using Resident = Tile<T, 16 * WARPS, COLUMNS>;
+  using Streamed = Tile<T, STEP, COLUMNS>;
+  static constexpr int kColumns = COLUMNS, kPart = PART, kRows = 16 * WARPS, kStep = STEP;
+  static constexpr int kThreads = kWarp * WARPS;
+
+  // Shared memory holds two streamed tiles for each stage, the resident ones, and then statistics.
+  static MF_INLINE Streamed streamed(int stage, int which) {
+    return {shared_memory + (2 * stage + which) * Streamed::kBytes};
+  }
+  static MF_INLINE Resident resident(int which) {
+    return {streamed(STAGES, 0).data + which * Resident::kBytes};
+  }
+  static MF_INLINE Compute<T>* statistics(int stage, int which) {
+    return reinterpret_cast<Compute<T>*>(resident(2).data) + (2 * stage + which) * STEP;
+  }
+
+  // Calls load(step, stage) and later use(step, stage) for the steps in [first, end). With two
+  // stages, each step loads while the one before is in use.
+  template <class Load, class Use>
+  static MF_INLINE void stream(int first, int end, Load load, Use use) {
+    MF_NO_UNROLL
+    for (int step = first; step < end + STAGES - 1; ++step) {
+      if (step < end) load(step, u32(step) % STAGES);
+      if (STAGES == 1) finish_copies();
+      const int ready = step - (STAGES - 1);
+      if (ready >= first) use(ready, u32(ready) % STAGES);
+      finish_copies();
+    }
+    finish_copies();  // of the resident tiles, if there was no step
+  }
+};
+
+// The work of one block, counted from the fastest-changing: column part, row tile, head, sequence.
+// Later queries see more keys, so their tiles start first.
+template <class Config>
+struct Assignment {
+  int column, row, head, batch;
+  int warp_row = threadIdx.x / kWarp * 16;  // within the tile
+
+  MF_INLINE Assignment(u32 rows, u32 heads, bool last_first) {
+    constexpr u32 kParts = Config::kColumns / Config::kPart;
+    const u32 tiles = (rows + Config::kRows - 1) / Config::kRows;
+    const u32 tile = blockIdx.x / kParts % tiles, matrix = blockIdx.x / kParts / tiles;
+    column = blockIdx.x % kParts * Config::kPart;
+    row = (last_first ? tiles - 1 - tile : tile) * Config::kRows;
+    head = matrix % heads, batch = matrix / heads;
+  }
+};
+
+// Starts to load one step's keys and values.
+template <class Config>
+MF_INLINE void load_keys(const AttentionParams& p, const Sequence& s, int key_head, int step,
+                         int stage) {
+  using T = typename Config::T;
+  const Matrix<T> k = s.by_key<T>(p.k, key_head, p.head_size);
+  const Matrix<T> v = s.by_key<T>(p.v, key_head, p.value_size);
+  load_tile<Config::kThreads>(Config::streamed(stage, 0), k.from(step * Config::kStep));
+  load_tile<Config::kThreads>(Config::streamed(stage, 1), v.from(step * Config::kStep));
+}

@@ -1,0 +1,90 @@
+// The forward pass for any GPU. With few queries, as in decoding, several blocks may split the keys
+// between them; each then writes a result of its own, and merge_splits weighs them together.
+#include "cuda/attention/general.cuh"
+
+struct FlashParams {
+  AttentionParams attention;
+  // With splits: contiguous [split, batch, row, head, column] and [split, batch, row, head].
+  AttentionTensor split_out;
+  AttentionTensor split_lse;
+  i64 splits;
+  i64 results;  // batch * row * head
+};
+
+template <class Config, class Bias, bool DROPOUT, bool SPLIT>
+__global__ void __launch_bounds__(Config::kThreads)
+    attention_forward(MF_PARAMS(FlashParams) params) {
+  using T = typename Config::T;
+  using C = Compute<T>;
+  constexpr int kStep = Config::kStep;
+  const AttentionParams& p = params.attention;
+  const Assignment<Config> my(max(p.queries, 1ll), p.heads, true);
+  const Sequence s = Sequence::of(p, my.batch);
+  if (my.row >= s.queries) return;
+  const Numbers<C, DROPOUT> numbers(p);
+  const int key_head = my.head / group_size(p), query = my.row + my.warp_row;
+  const auto q = Config::resident(0);
+  load_tile<Config::kThreads>(q, s.by_query<T>(p.q, my.head, p.head_size).from(my.row));
+
+  int first = 0, end = steps_over(s.keys_seen(my.row, Config::kRows), kStep);
+  if constexpr (SPLIT) {
+    const int share = steps_over(end, gridDim.y);
+    first = blockIdx.y * share, end = min(end, first + share);
+  }
+  OnlineSoftmax<T, Bias> softmax;
+  C out[Config::kPart / 2] = {};
+  const auto load = [&](int step, int stage) { load_keys<Config>(p, s, key_head, step, stage); };
+  Config::stream(first, end, load, [&](int step, int stage) {
+    const Corner at = {my.head, query, step * kStep};
+    if (at.key >= s.keys_seen(query, 16)) return;
+    C scores[kStep / 2];
+    multiply_rows(scores, q, my.warp_row, Config::streamed(stage, 0));
+    softmax.absorb(scores, p, numbers.scale, s, at);
+    DropoutMask<DROPOUT, false, kStep / 2>(p, numbers, s.batch, at).apply(scores);
+    softmax.correct(out);
+    accumulate(out, scores, Config::streamed(stage, 1), my.column);
+  });
+
+  Matrix<C> lse = s.by_query<C>(SPLIT ? params.split_lse : p.lse, my.head, 1).from(query);
+  if constexpr (SPLIT) lse.data += blockIdx.y * params.results;
+  C factor[2];
+  softmax.finish(factor, numbers.gain);
+  if (my.column == 0) softmax.write_lse(lse);
+  if constexpr (SPLIT) {
+    Matrix<C> to = s.by_query<C>(params.split_out, my.head, p.value_size).from(query, my.column);
+    to.data += blockIdx.y * params.results * p.value_size;
+    store_fragment(to, out, factor, q, my.warp_row);
+  } else {
+    const Matrix<T> to = s.by_query<T>(p.out, my.head, p.value_size).from(query, my.column);
+    store_fragment(to, out, factor, q, my.warp_row);
+  }
+}
+
+// A block for each query of each head, and a thread for each column.
+template <class T>
+__global__ void merge_splits(MF_PARAMS(FlashParams) params) {
+  using C = Compute<T>;
+  const AttentionParams& p = params.attention;
+  const C* lse = static_cast<const C*>(params.split_lse.data) + blockIdx.x;
+  const C* parts = static_cast<const C*>(params.split_out.data) + blockIdx.x * p.value_size;
+  const int splits = params.splits, column = min(threadIdx.x, u32(p.value_size) - 1);
+
+  C top = -math::infinity<C>(), total = 0, sum = 0;
+  for (int i = lane(); i < splits; i += kWarp) top = math::maximum(top, lse[i * params.results]);
+  top = warp_reduce(top, Max());
+  _Pragma("unroll 8") for (int i = 0; i < splits; ++i) {
+    const C own = lse[i * params.results], part = parts[i * params.results * p.value_size + column];
+    const bool blind = own == -math::infinity<C>();  // then its part may not have been written
+    const C weight = blind ? 0 : math::exp(own - top);
+    total += weight;
+    sum += blind ? 0 : weight * part;
+  }
+
+  const u32 heads = p.heads, rows = p.query_rows;
+  const u32 head = blockIdx.x % heads, row = blockIdx.x / heads % rows;
+  const u32 batch = blockIdx.x / heads / rows;
+  T* out = static_cast<T*>(p.out.data) + offset_of(p.out, batch, row, head);
+  if (threadIdx.x < p.value_size) out[column] = convert<T>(total == 0 ? 0 : sum / total);
+  C* merged = static_cast<C*>(p.lse.data) + offset_of(p.lse, batch, row, head);
+  if (threadIdx.x == 0) *merged = top + math::log(total);
+}
