@@ -1,0 +1,1 @@
+"""Plain facts about tensors: dtypes, devices, shapes and strides, errors."""

@@ -1,0 +1,3 @@
+"""Tensor, OpExpr, Node and the one dispatch point."""
+
+from miniflow.core import dispatch  # makes an OpExpr callable

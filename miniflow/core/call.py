@@ -1,0 +1,128 @@
+"""All that follows from an OpExpr and its operands' metadata, worked out once and cached."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from miniflow.base import devices, dtypes
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.meta import Meta
+from miniflow.core.modes import Autocast
+from miniflow.core.op import OpExpr, ViewOp
+from miniflow.runtime.backend import backend_of
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Gpu, Plan
+
+CACHE_SIZE = 8192
+Metas = tuple[Meta | None, ...]
+
+
+class Call:
+    """An op on operands of known layout, after any casts."""
+
+    def __init__(self, expr: OpExpr, operands: Metas) -> None:
+        self.expr, self.operands, self.writes = expr, operands, expr.writes
+        self.view_offsets: list[int] | None = None  # in bytes, if the outputs are views
+        if isinstance(expr, ViewOp):
+            (x,) = operands
+            require(x and not x.is_number, f"expected a tensor, got {x}")
+            assert x is not None
+            windows = expr.windows(x)
+            self.returns_tuple = isinstance(windows, list)
+            listed = windows if isinstance(windows, list) else [windows]
+            self.outputs: Metas = tuple(x.view(*window) for window in listed)
+            self.view_offsets = [window[2] * x.dtype.itemsize for window in listed]
+        else:
+            inferred = expr.infer(*operands)
+            self.returns_tuple = isinstance(inferred, tuple)
+            self.outputs = inferred if isinstance(inferred, tuple) else (inferred,)
+        for index in expr.writes:
+            target = operands[index]
+            require(not (target and target.has_repeats), "cannot write to an expanded tensor")
+        tensors = [meta for meta in operands + self.outputs if meta and not meta.is_number]
+        self.device = next((m.device for m in tensors if m.device is not devices.CPU), devices.CPU)
+        self.has_plan = self.view_offsets is None and self.device.type in expr.planned_on
+        self.differentiable = [
+            index
+            for index, meta in enumerate(self.outputs[: expr.differentiable_outputs])
+            if meta and meta.dtype.is_floating_point
+        ]
+        self.saving: dict[int, tuple[tuple[bool, ...], tuple[int, ...]]] = {}
+
+    def decide_saving(self, bits: int) -> tuple[tuple[bool, ...], tuple[int, ...]]:
+        """Which operands need a gradient, and what computing those reads: as positions among the
+        operands followed by the outputs."""
+        needs = tuple(bool(bits >> i & 1) for i in range(len(self.operands)))
+        inputs, outputs = self.expr.saves(needs, *self.operands)
+        self.saving[bits] = needs, (*inputs, *(len(self.operands) + i for i in outputs))
+        return self.saving[bits]
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        gpu = backend_of(self.device).gpu
+        return make_plan(self.expr, self.operands, self.outputs, self.device, gpu)
+
+    @functools.cached_property
+    def launcher(self) -> tuple[Callable[[int], Any], int, Callable[..., None]]:
+        """The device's allocator, the bytes of workspace, and the function that launches."""
+        backend, plan = backend_of(self.device), self.plan
+        # Only a download computes on one device for another, and it needs no workspace.
+        home = next((meta.device for meta in self.outputs if meta), self.device)
+        return backend_of(home).allocate, plan.workspace_bytes, backend.launcher(plan.steps)
+
+
+# An operand's position, with the dtype and device that it must first be converted to.
+Conversion = tuple[int, dtypes.dtype, devices.device]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call, list[Conversion]]:
+    """Decide the casts, then infer. Errors leave here with the op's name in front."""
+    try:
+        tensors = {i: meta for i, meta in enumerate(metas) if meta and not meta.is_number}
+        device = _common_device(list(tensors.values()))
+        wanted = expr.operand_dtypes(dict(autocast).get(device.type), *metas)
+        converted, conversions = list(metas), []
+        for index, meta in tensors.items():
+            dtype = wanted[index] or meta.dtype
+            if dtype is not meta.dtype or device is not meta.device:
+                require(index not in expr.writes, f"cannot write to {meta} on {meta.device} here")
+                layout = meta.new() if meta.has_repeats else meta.dense()  # as a copy chooses it
+                converted[index] = Meta(meta.shape, dtype, device, layout.strides)
+                conversions.append((index, dtype, device))
+        return Call(expr, tuple(converted)), conversions
+    except (ArgumentError, IndexError, TypeError) as error:
+        error.args = (f"{expr.name}: {error}",)
+        raise
+
+
+def _common_device(metas: Sequence[Meta]) -> devices.device:
+    """As in PyTorch, a 0-d CPU tensor may join tensors on a GPU."""
+    places = {meta.device for meta in metas if meta.ndim or meta.device is not devices.CPU}
+    listed = " and ".join(sorted(map(str, places)))
+    require(len(places) <= 1, f"tensors must be on one device, got {listed}")
+    return places.pop() if places else devices.CPU
+
+
+@functools.lru_cache(CACHE_SIZE)
+def make_plan(
+    expr: OpExpr,
+    operands: Metas,
+    outputs: Metas,
+    device: devices.device,
+    gpu: Gpu | None,
+    live: tuple[int, ...] = (),
+) -> Plan:
+    """Have an op plan its steps. The numbers at the positions `live` arrive by address."""
+    metas = operands + outputs
+    plan = Plan(device, gpu, len(operands), len(outputs))
+    results = [*outputs, *(operands[index] for index in expr.writes)]
+    if expr.is_collective or any(meta and meta.numel for meta in results):
+        buffers = [
+            meta and Buffer(slot, 0, meta, by_value=meta.is_number and slot not in live)
+            for slot, meta in enumerate(metas)
+        ]
+        expr.plan(plan, *buffers)
+    return plan

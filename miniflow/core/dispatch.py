@@ -1,0 +1,152 @@
+"""The one door for every op: cast, record for autograd, then run (eager) or trace (lazy)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from miniflow.base.errors import ArgumentError
+from miniflow.base.meta import NUMBER_METAS
+from miniflow.core.call import Call, Conversion, prepare
+from miniflow.core.live import Live
+from miniflow.core.modes import switched, thread
+from miniflow.core.node import Node
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import UNTRACKED, Tensor, wrap
+from miniflow.runtime.backend import Launch
+
+_PLAIN_METAS = {**NUMBER_METAS, type(None): None}
+_new_object = object.__new__
+
+
+def dispatch(expr: OpExpr, *operands: Any) -> Any:
+    """Apply an op. Returns a tensor, or a tuple if the op's inference does."""
+    modes = thread.modes
+    metas: list[Any] = []
+    edges: list[Any] = []  # taken before the casts, which so need no nodes of their own
+    needs = 0  # bit i: operand i needs a gradient
+    for x in operands:
+        edge = None
+        if isinstance(x, Tensor):
+            metas.append(x._meta)
+            if modes.grad_enabled:
+                if x._base is not None:
+                    edge = x._gradient_edge()
+                elif x._requires_grad:
+                    edge = x._edge or (x, 0)
+                if edge is not None:
+                    needs |= 1 << len(edges)
+        elif type(x) in _PLAIN_METAS:
+            metas.append(_PLAIN_METAS[type(x)])
+        elif isinstance(x, Live):
+            metas.append(x._meta)
+        else:
+            return dispatch(expr, *[_plain(expr, x) for x in operands])
+        edges.append(edge)
+    call, conversions = prepare(expr, modes.autocast, *metas)
+
+    writes = call.writes
+    if writes and needs:
+        raise RuntimeError(f"{expr.name} works in place and has no gradient: use no_grad()")
+    node = Node(call, edges, needs) if needs and call.differentiable else None
+    if conversions:
+        operands = _convert(operands, conversions)
+
+    if not call.has_plan:
+        is_view = call.view_offsets is not None
+        outputs = _views(call, operands[0], node) if is_view else _decomposed(call, operands)
+    elif modes.tracer is None:
+        outputs = _run(call, operands, modes.profiler)
+    else:
+        outputs = modes.tracer.trace(call, operands, node)
+    if writes:  # quicker than a loop over nothing
+        _count_writes(operands, writes)
+
+    if node is not None:
+        node.record(operands, outputs)
+    if modes.observers:
+        for observer in modes.observers:
+            observer(call, operands, outputs, node)
+    return tuple(outputs) if call.returns_tuple else outputs[0]
+
+
+OpExpr.__call__ = dispatch
+
+
+def _plain(expr: OpExpr, x: Any) -> Any:
+    """NumPy's scalars, and subclasses of Python's, count as Python numbers."""
+    if x is None or isinstance(x, Tensor | Live):
+        return x
+    for kind, family in ((bool, np.bool_), (int, np.integer), (float, np.floating)):
+        if isinstance(x, (kind, family)):
+            return kind(x)
+    raise TypeError(f"{expr.name}: expected a tensor or a number, got {type(x).__name__}")
+
+
+def _convert(operands: Sequence[Any], conversions: list[Conversion]) -> Any:
+    converted = list(operands)
+    for index, dtype, device in conversions:
+        if tracer := thread.modes.tracer:
+            tracer.cell_of(operands[index])
+        x = operands[index].detach()
+        converted[index] = x.to(dtype) if x._meta.device is device else x.to(device, dtype)
+    return converted
+
+
+def _count_writes(operands: Sequence[Any], writes: tuple[int, ...]) -> None:
+    for index in writes:
+        if operands[index] is not None:
+            operands[index]._storage.version += 1
+
+
+def _views(call: Call, x: Tensor, node: Node | None) -> list[Any]:
+    base = x if x._base is None else x._base
+    untracked = x._base_edge is UNTRACKED or (node is None and base._requires_grad)
+    views = []
+    for meta, offset in zip(call.outputs, call.view_offsets or ()):
+        assert meta is not None
+        view = wrap(x._storage, meta, x._offset + offset)
+        view._base, view._base_edge = base, UNTRACKED if untracked else base._edge
+        views.append(view)
+    return views
+
+
+def _decomposed(call: Call, operands: Sequence[Any]) -> list[Any]:
+    """An op with no kernel for this device. The tape still sees one op, with its own gradient."""
+    with switched(grad_enabled=False, autocast=()):
+        results = call.expr.decompose(*operands)
+        outputs = list(results) if isinstance(results, tuple) else [results]
+        found = [y._meta.new() if isinstance(y, Tensor) else y for y in outputs]
+        if found != list(call.outputs):
+            problem = f"`infer` promises {list(call.outputs)}, but `decompose` gives {found}"
+            raise ArgumentError(f"{call.expr.name}: {problem}")
+        # Copies, since `decompose` may return an operand, or a layout of its own.
+        return [y if y is None else y.new_empty(y.shape).copy_(y) for y in outputs]
+
+
+def _run(call: Call, operands: Sequence[Any], profiler: Any) -> list[Any]:
+    allocate, workspace_bytes, launch = call.launcher
+    arguments = []
+    for x in operands:
+        arguments.append(x._storage.address + x._offset if isinstance(x, Tensor) else x)
+    outputs: list[Any] = []
+    for meta in call.outputs:
+        if meta is None:
+            outputs.append(None)
+            arguments.append(None)
+        else:
+            y = _new_object(Tensor)  # `wrap`, without the cost of calling it
+            y._storage = storage = allocate(meta.nbytes)
+            y._meta, y._offset = meta, 0
+            outputs.append(y)
+            arguments.append(storage.address)
+    if workspace_bytes:
+        workspace = allocate(workspace_bytes)
+        arguments.append(workspace.address)
+    if profiler is None:
+        launch(*arguments)
+    else:
+        profiler.launch(call.device, [Launch(call.plan.steps, arguments, call.expr.name)])
+    return outputs

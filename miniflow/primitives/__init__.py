@@ -1,0 +1,1 @@
+"""Planners that ops share: elementwise, copy, reduce and gemm."""

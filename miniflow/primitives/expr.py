@@ -1,0 +1,172 @@
+"""The expression language of elementwise ops. CUDA compiles it and the CPU interprets it.
+
+Arithmetic is done in float32, float64 or int64. The other dtypes appear only as the type of a
+`load` or a `cast`, whose value is held in the matching compute type. Comparisons give 0 or 1.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from miniflow.base import dtypes
+from miniflow.base.dtypes import compute_type
+
+Term: TypeAlias = "Expr | float"
+
+_WIDTH_ORDER = (dtypes.int64, dtypes.float32, dtypes.float64)
+_interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
+
+
+class Expr:
+    """One element's value. Interned, so equal subexpressions are one object and run once."""
+
+    opcode: str  # from csrc/common/opcodes.h, or one of those that this file makes
+    args: tuple[Expr, ...]
+    dtype: dtypes.dtype
+    payload: Any  # a load's operand number, a constant's value, or a requirement's message
+
+    def __new__(
+        cls, opcode: str, args: tuple[Expr, ...], dtype: dtypes.dtype, payload: Any = None
+    ) -> Expr:
+        key = (opcode, args, dtype, repr(payload))
+        if (self := _interned.get(key)) is None:
+            self = _interned[key] = super().__new__(cls)
+            self.opcode, self.args, self.dtype, self.payload = opcode, args, dtype, payload
+        return self
+
+    def cast(self, dtype: dtypes.dtype) -> Expr:
+        if self.opcode == "cast" and self.dtype is compute_type(self.args[0].dtype):
+            return self.args[0].cast(dtype)  # that cast only widened, so it lost nothing
+        return self if dtype is self.dtype else Expr("cast", (self,), dtype)
+
+    def __add__(self, other: Term) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Term) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Term) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Term) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __lt__(self, other: Term) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Term) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Term) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Term) -> Expr:
+        return apply("le", other, self)
+
+    def eq(self, other: Term) -> Expr:
+        return apply("eq", self, other)
+
+    def ne(self, other: Term) -> Expr:
+        return apply("ne", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on an element; use where()")
+
+    def __repr__(self) -> str:
+        if self.opcode in ("load", "constant"):
+            return f"{'x' * (self.opcode == 'load')}{self.payload}"
+        name = self.dtype._name if self.opcode == "cast" else self.opcode
+        return f"{name}({', '.join(map(repr, self.args))})"
+
+
+def load(operand: int, dtype: dtypes.dtype) -> Expr:
+    return Expr("load", (), dtype, operand)
+
+
+def constant(value: float, dtype: dtypes.dtype) -> Expr:
+    return Expr("constant", (), dtype, float(value) if dtype.is_floating_point else int(value))
+
+
+def apply(opcode: str, *terms: Term) -> Expr:
+    """An opcode, in the widest compute type among its arguments."""
+    typed = [term for term in terms if isinstance(term, Expr)]
+    if opcode == "where":  # the condition has no say, unless both branches are constants
+        typed = typed[1:] or typed
+    dtype = max((compute_type(term.dtype) for term in typed), key=_WIDTH_ORDER.index)
+    args = (t.cast(dtype) if isinstance(t, Expr) else constant(t, dtype) for t in terms)
+    return Expr(opcode, tuple(args), dtype)
+
+
+def where(condition: Expr, if_true: Term, if_false: Term) -> Expr:
+    return apply("where", condition, if_true, if_false)
+
+
+def index() -> Expr:
+    """The element's position in row-major order."""
+    return Expr("index", (), dtypes.int64)
+
+
+def uniform(key: Expr) -> Expr:
+    """A float32 in [0, 1) that depends on `key`, one number, and on the element's position."""
+    return Expr("uniform", (key,), dtypes.float32)
+
+
+def required(value: Expr, holds: Expr, message: str, kind: type[Exception]) -> Expr:
+    """`value`; but where `holds` is 0 the op raises. A formula may have one such message."""
+    checked = apply("require", value, holds)
+    return Expr("require", checked.args, checked.dtype, (message, kind))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every subexpression once, each after its arguments."""
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for arg in expr.args:
+                visit(arg)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def substitute(roots: Iterable[Expr], replacements: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
+    """The roots, with some subexpressions swapped for others of the same dtype."""
+    roots, new = list(roots), dict(replacements)
+    for expr in walk(roots):
+        if expr in new:
+            continue
+        if expr.opcode == "cast":
+            new[expr] = new[expr.args[0]].cast(expr.dtype)
+        else:
+            args = tuple(new[arg] for arg in expr.args)
+            new[expr] = Expr(expr.opcode, args, expr.dtype, expr.payload)
+    return tuple(new[root] for root in roots)
+
+
+def loads(roots: Iterable[Expr]) -> list[Expr]:
+    """The loads that the roots depend on, by operand number."""
+    return sorted((e for e in walk(roots) if e.opcode == "load"), key=lambda e: e.payload)
+
+
+def depends_on_position(roots: Iterable[Expr]) -> bool:
+    return any(expr.opcode in ("index", "uniform") for expr in walk(roots))

@@ -1,0 +1,107 @@
+"""The gemm primitive: matrix products, on any strides."""
+
+from __future__ import annotations
+
+import math
+
+from miniflow.base.meta import ALIGNMENT
+from miniflow.primitives import gemm_cpu
+from miniflow.primitives.elementwise import contiguous, copy, elementwise, reshaped
+from miniflow.primitives.expr import constant, load
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.cublaslt import GemmStep, leading_dimension
+from miniflow.runtime.plan import Plan, round_up
+
+_WORTH_PADDING = 1 << 24  # multiplications
+_WORTH_SPLITTING = 1024
+
+
+def gemm(
+    plan: Plan,
+    c: Buffer,
+    a: Buffer,
+    b: Buffer,
+    bias: Buffer | None = None,
+    addend: Buffer | None = None,
+) -> None:
+    """c = a @ b + bias + addend, where a and b broadcast to the batch axes of c.
+
+    c is contiguous, but for any gaps between its rows. `bias` is a row. `addend` has the shape
+    and dtype of c, and may be c itself.
+    """
+    *batch, m, n = c.shape
+    k = a.shape[-1]
+    if not k:
+        terms = [load(i, x.dtype) for i, x in enumerate((bias, addend)) if x]
+        elementwise(plan, [sum(terms, constant(0, c.dtype))], [bias, addend], [c])
+        return
+    count = math.prod(batch)
+    if math.prod(b.shape[:-2]) == 1:  # one right-hand matrix serves all rows: a single product
+        a, b = reshaped(plan, a, (1, count * m, k)), reshaped(plan, b, (1, k, n))
+    else:
+        a = reshaped(plan, a.expand((*batch, m, k)), (count, m, k))
+        b = reshaped(plan, b.expand((*batch, k, n)), (count, k, n))
+    c = reshaped(plan, c, (*a.shape[:2], n))
+    addend = addend and reshaped(plan, addend, c.shape)
+    (_launch_in_parts if plan.is_cuda else gemm_cpu.launch)(plan, c, a, b, bias, addend)
+
+
+def _launch_in_parts(
+    plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
+) -> None:
+    """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a long one loses its end."""
+    (_, m, k), n = a.shape, b.shape[2]
+    if a.dtype.itemsize != 2:
+        _launch_cublaslt(plan, c, a, b, bias, addend)
+    elif parts := _end_and_rest(n):
+        for part in parts:
+            row, term = bias and bias.narrow(0, *part), addend and addend.narrow(2, *part)
+            _launch_in_parts(plan, c.narrow(2, *part), a, b.narrow(2, *part), row, term)
+    elif parts := _end_and_rest(m):
+        for part in parts:
+            term = addend and addend.narrow(1, *part)
+            _launch_in_parts(plan, c.narrow(1, *part), a.narrow(1, *part), b, bias, term)
+    elif parts := _end_and_rest(k):
+        end, rest = parts  # the end goes first, since rounding it loses little
+        _launch_cublaslt(plan, c, a.narrow(2, *end), b.narrow(1, *end), bias, addend)
+        _launch_cublaslt(plan, c, a.narrow(2, *rest), b.narrow(1, *rest), None, c)
+    else:
+        _launch_cublaslt(plan, c, a, b, bias, addend)
+
+
+def _end_and_rest(size: int) -> list[tuple[int, int]]:
+    """The start and length of each; nothing if the size is better left whole."""
+    end = size % 8
+    return [(size - end, end), (0, size - end)] if end and size > _WORTH_SPLITTING else []
+
+
+def _launch_cublaslt(
+    plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
+) -> None:
+    # Tensor cores are several times slower on rows that start off a 16-byte boundary, as they do
+    # with an odd vocabulary. Padded copies cost less than that.
+    pads = a.dtype.itemsize == 2 and c.meta.numel * a.shape[2] >= _WORTH_PADDING
+    a, b = _readable(plan, a, pads), _readable(plan, b, pads)
+    result = _padded(plan, c) if pads and not c.rows_aligned else c
+    if addend and not (addend.meta.same_layout(result.meta) and addend.meta.aligned):
+        copy(plan, result, addend)
+        addend = result
+    plan.steps.append(GemmStep(result, a, b, bias and contiguous(plan, bias, c.dtype), addend))
+    if result is not c:
+        copy(plan, c, result)
+
+
+def _padded(plan: Plan, like: Buffer) -> Buffer:
+    count, rows, columns = like.shape
+    pitch = round_up(columns, ALIGNMENT // like.dtype.itemsize)
+    return plan.scratch((count, rows, pitch), like.dtype).narrow(2, 0, columns)
+
+
+def _readable(plan: Plan, x: Buffer, must_align: bool) -> Buffer:
+    """`x`, or a copy of it, with its rows or its columns contiguous."""
+    order = (0, 2, 1) if x.strides[2] != 1 and x.strides[1] == 1 else (0, 1, 2)
+    if leading_dimension(x.meta) and (x.permute(order).rows_aligned or not must_align):
+        return x
+    target = _padded(plan, x.permute(order)).permute(order)
+    copy(plan, target, x)
+    return target

@@ -1,0 +1,118 @@
+"""The reduce primitive: sums, products and extremes over any axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from miniflow.base import dtypes
+from miniflow.base.meta import ALIGNMENT
+from miniflow.base.strides import memory_order
+from miniflow.primitives.elementwise import reshaped
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.params import Params, constant
+from miniflow.runtime.plan import Plan, ceil_div, round_up
+
+_CPU_TASKS = 64  # a constant, so that sums do not depend on the number of threads
+_BLOCKS_PER_SM = 3
+
+
+def reduce(
+    plan: Plan, kind: str, y: Buffer, x: Buffer, axes: Sequence[int], divisor: float = 1
+) -> None:
+    """y, contiguous, = the "sum", "prod", "max" or "min" of x over `axes`, divided by `divisor`."""
+    if len(axes) == x.meta.ndim:
+        x = x.permute(memory_order(x.shape, x.strides))
+    axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+    first = end = axes[-1] + 1 if axes else 0
+    while first and (first - 1 in axes or x.shape[first - 1] == 1):
+        first -= 1
+    earlier = [axis for axis in axes if axis < first]
+    if earlier:  # the axes are apart: reduce the last group of neighbours, then the others
+        shape = (*x.shape[:first], *[1] * (end - first), *x.shape[end:])
+        partial = plan.scratch(shape, dtypes.compute_type(y.dtype))
+        _reduce_middle(plan, kind, partial, _three_axes(plan, x, first, end), 1)
+        reduce(plan, kind, y, partial, earlier, divisor)
+    else:
+        _reduce_middle(plan, kind, y, _three_axes(plan, x, first, end), divisor)
+
+
+def locate(plan: Plan, kind: str, y: Buffer, x: Buffer, first: int, end: int) -> None:
+    """y, int64, = where the "max" or "min" first occurs in the flattened axes [first, end) of x."""
+    x = _three_axes(plan, x, first, end)
+    params = _params(y, x, x.shape[1], 1)
+    if plan.is_cuda:
+        threads = min(round_up(ceil_div(x.shape[1], 8), 32), 1024)
+        function = kernel("reduce.cu", "locate", f"Reduce{kind.title()}", x.dtype)
+        plan.cuda(function, params, y.meta.numel, threads)
+    else:
+        plan.cpu(f"locate_{kind}", params)
+
+
+def _three_axes(plan: Plan, x: Buffer, first: int, end: int) -> Buffer:
+    parts = (x.shape[:first], x.shape[first:end], x.shape[end:])
+    return reshaped(plan, x, tuple(map(math.prod, parts)))
+
+
+def _params(y: Buffer, x: Buffer, chunk: int, divisor: float) -> Params:
+    outer, length, inner = x.shape
+    return Params(
+        "ReduceParams",
+        x=x,
+        y=y,
+        x_dtype=x.dtype._code,
+        y_dtype=y.dtype._code,
+        outer=outer,
+        length=length,
+        inner=inner,
+        strides=x.strides,
+        chunk=chunk,
+        pieces=ceil_div(length, chunk) or 1,
+        divisor=divisor,
+    )
+
+
+def _reduce_middle(plan: Plan, kind: str, y: Buffer, x: Buffer, divisor: float) -> None:
+    """Where too few results would leave the device idle, cut the axis and go in two rounds."""
+    outer, length, inner = x.shape
+    if not outer * inner:
+        return
+    wanted_tasks = _BLOCKS_PER_SM * plan.gpu.multiprocessors if plan.is_cuda else _CPU_TASKS
+    tasks = outer * ceil_div(inner, 256)
+    shortest = 8192 if inner == 1 else 128  # of a piece
+    pieces = min(wanted_tasks // tasks, length // shortest) if length > 8 * shortest else 1
+    if not plan.is_cuda and inner > 1 and tasks < 4:
+        pieces = min(wanted_tasks // tasks, length // shortest)
+    if pieces <= 1:
+        _launch(plan, kind, y, x, max(length, 1), divisor)
+        return
+    chunk = round_up(ceil_div(length, pieces), 16)
+    partial = plan.scratch((outer, ceil_div(length, chunk), inner), dtypes.compute_type(y.dtype))
+    _launch(plan, kind, partial, x, chunk, 1)
+    _launch(plan, kind, y, partial, partial.shape[1], divisor)
+
+
+def _launch(plan: Plan, kind: str, y: Buffer, x: Buffer, chunk: int, divisor: float) -> None:
+    params = _params(y, x, chunk, divisor)
+    if not plan.is_cuda:
+        plan.cpu(f"reduce_{kind}", params)
+        return
+    outer, length, inner = x.shape
+    tasks = outer * (ceil_div(length, chunk) or 1)
+    types = (f"Reduce{kind.title()}", x.dtype, y.dtype)
+    walked = x.view(x.shape[:2], x.strides[:2]) if inner == 1 else x
+    width = min(ALIGNMENT // x.dtype.itemsize, 8)
+    if not walked.rows_aligned or walked.shape[-1] % width:
+        width = 1
+    if inner > 1:
+        block = (constant("kColumnThreads"), constant("kRowThreads"))
+        if tasks * ceil_div(inner, block[0] * width) < plan.gpu.multiprocessors:
+            width = 1  # more and narrower blocks
+        grid = tasks * ceil_div(inner, block[0] * width)
+        plan.cuda(kernel("reduce.cu", "reduce_columns", *types, width), params, grid, block)
+    elif chunk <= 1024:
+        function = kernel("reduce.cu", "reduce_rows", *types, width, True)
+        plan.cuda(function, params, ceil_div(tasks, 8), (32, 8))
+    else:
+        plan.cuda(kernel("reduce.cu", "reduce_rows", *types, width, False), params, tasks, 512)

@@ -1,0 +1,59 @@
+"""The sort primitive. It is stable, and also serves top-k and the ordering of scatters."""
+
+from __future__ import annotations
+
+import functools
+
+from miniflow.base import dtypes
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.params import Params, constant
+from miniflow.runtime.plan import Plan, ceil_div
+
+_THREADS = 128
+
+
+def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Buffer:
+    """origins[rows, keep], contiguous, = where the first elements in order lie in x[rows, :].
+
+    Returns the keys that were sorted, which for ascending integers are the elements themselves.
+    """
+    (rows, length), keep = x.shape, origins.shape[1]
+    keys = plan.scratch(origins.shape, dtypes.int64)
+    params = functools.partial(
+        Params,
+        "SortParams",
+        x=x,
+        dtype=x.dtype._code,
+        rows=rows,
+        length=length,
+        strides=x.strides,
+        descending=descending,
+        keep=keep,
+        run_keys=None,
+        run_origins=None,
+    )
+    if not plan.is_cuda:
+        plan.cpu("sort", params(keys=keys, origins=origins, span=length))
+        return keys
+
+    def runs_of(span: int) -> list[Buffer]:
+        shape = (rows, ceil_div(length, span), min(span, keep))
+        if span >= length:
+            return [keys, origins]
+        return [plan.scratch(shape, dtypes.int64), plan.scratch(shape, dtypes.int64)]
+
+    span = min(1 << (length - 1).bit_length(), constant("kLongestFirstRun"))
+    runs, threads = runs_of(span), max(span, _THREADS)
+    step = params(keys=runs[0], origins=runs[1], span=span)
+    blocks = ceil_div(rows * ceil_div(length, span) * span, threads)
+    plan.cuda(kernel("sort.cu", "sort_runs", x.dtype), step, blocks, threads)
+    while span < length:
+        span *= constant("kMergedRuns")
+        parts, runs = runs, runs_of(span)
+        step = params(
+            keys=runs[0], origins=runs[1], span=span, run_keys=parts[0], run_origins=parts[1]
+        )
+        blocks = ceil_div(parts[0].meta.numel, _THREADS)
+        plan.cuda(kernel("sort.cu", "merge_runs"), step, blocks, _THREADS)
+    return keys

@@ -1,0 +1,77 @@
+"""Planning for kernels that walk many tensors in one launch. See csrc/common/tensor_list.h."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from miniflow.base import dtypes
+from miniflow.base.meta import Meta
+from miniflow.primitives.elementwise import contiguous, copy
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.params import constant
+from miniflow.runtime.plan import Plan, ceil_div
+
+# A tensor, then whatever is walked beside it, element for element.
+Row: TypeAlias = Sequence[Any]
+
+
+class Staging:
+    """The kernels see flat memory, so a tensor that is laid out otherwise goes through a copy."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._written: list[tuple[Buffer, Buffer]] = []
+
+    def laid_out(self, buffer: Buffer, like: Meta, written: bool) -> Buffer:
+        """`buffer` without gaps, and with its axes in the order of `like`'s."""
+        layout = like.dense()
+        if buffer.meta.same_layout(layout):
+            return buffer
+        staged = self._plan.scratch(buffer.shape, buffer.dtype, layout.strides)
+        copy(self._plan, staged, buffer)
+        if written:
+            self._written.append((buffer, staged))
+        return staged
+
+    def write_back(self) -> None:
+        for buffer, staged in self._written:
+            copy(self._plan, buffer, staged)
+
+
+def batches(rows: Sequence[Row]) -> Iterator[tuple[dtypes.dtype, list[Row]]]:
+    """The rows of each launch: as many as fit, of one dtype."""
+    most = constant("kMaxTensors")
+    for dtype in dict.fromkeys(row[0].dtype for row in rows):
+        alike = [row for row in rows if row[0].dtype is dtype]
+        for first in range(0, len(alike), most):
+            yield dtype, alike[first : first + most]
+
+
+def tensor_list(rows: Sequence[Row], chunk_size: int) -> dict[str, Any]:
+    """The fields of a `TensorList`."""
+    counts = [row[0].meta.numel for row in rows]
+    starts = [0, *itertools.accumulate(ceil_div(count, chunk_size) for count in counts)]
+    spans = [
+        {
+            "data": row[0],
+            "count": count,
+            "first_chunk": start,
+            "aligned": all(buffer.meta.aligned for buffer in row if buffer),
+        }
+        for row, count, start in zip(rows, counts, starts)
+    ]
+    return {
+        "tensors": len(rows),
+        "chunks": starts[-1],
+        "chunk_size": chunk_size,
+        "dtype": rows[0][0].dtype._code,
+        "spans": spans,
+    }
+
+
+def in_compute_type(plan: Plan, factor: Buffer | None, stored: dtypes.dtype) -> Buffer | None:
+    """A 0-d factor, as the kernel for tensors of the dtype `stored` reads it."""
+    wanted = dtypes.compute_type(stored)
+    return factor if factor is None or factor.dtype is wanted else contiguous(plan, factor, wanted)

@@ -1,0 +1,77 @@
+"""What a device offers the engine, and how to find a device's backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from miniflow.base import devices
+from miniflow.runtime.cpu import CpuBackend
+from miniflow.runtime.plan import Arguments, Gpu
+from miniflow.runtime.storage import Storage
+
+
+class Launch(NamedTuple):
+    """A plan's steps, with arguments that are the same at every replay."""
+
+    steps: Sequence[Any]
+    arguments: Arguments
+    name: str = ""  # of the op
+    overlaps: int = 0  # if not 0, only the launch so many places further on needs it finished
+
+
+class Backend(Protocol):
+    @property
+    def gpu(self) -> Gpu | None: ...
+
+    @property
+    def allocate(self) -> Callable[[int], Storage]: ...
+
+    def launcher(self, steps: Sequence[Any]) -> Callable[..., None]:
+        """A function that runs the steps on the arguments that it is given."""
+
+    def replayer(self, launches: Sequence[Launch], tune: bool = False) -> Callable[[], None]:
+        """A function that runs all the launches in order, as cheaply as the device can.
+
+        With `tune`, steps may first be timed on their arguments, to pick the quickest algorithm.
+        """
+
+    def timed(self, launches: Sequence[Launch]) -> list[float]:
+        """Run the launches, and return the seconds that each of their steps took."""
+
+    def synchronize(self) -> None:
+        """Wait for all that was launched, and raise any error that a kernel reported."""
+
+
+@functools.cache
+def backend_of(device: devices.device) -> Backend:
+    if device is devices.CPU:
+        return CpuBackend()
+    from miniflow.runtime.cuda.loader import cuda_backend
+
+    return cuda_backend(device.index or 0)
+
+
+_default_gpu = devices.device("cuda:0")
+
+
+def resolve(device: devices.DeviceLike | None) -> devices.device:
+    """The device that a `device=` argument means. Raises if it cannot be used, and says why."""
+    if device is None:
+        return devices.CPU
+    named = devices.device(device)
+    if named.type == "cuda" and named.index is None:
+        named = _default_gpu
+    backend_of(named)
+    return named
+
+
+def default_gpu() -> devices.device:
+    return _default_gpu
+
+
+def set_default_gpu(device: devices.device) -> None:
+    """Choose the GPU that a bare "cuda" means."""
+    global _default_gpu
+    _default_gpu = device

@@ -1,0 +1,127 @@
+"""The CPU backend: steps are calls into the C++ extension."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from miniflow.base.errors import ArgumentError, OutOfMemoryError
+from miniflow.runtime import _native
+from miniflow.runtime.faults import reported_error
+from miniflow.runtime.host import in_turn, replayer_in_parts
+from miniflow.runtime.params import Params
+from miniflow.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from miniflow.runtime.backend import Launch
+
+
+def _instruction_set() -> str:
+    available = _native.instruction_sets()
+    chosen = os.environ.get("MINIFLOW_ISA") or available[-1]
+    if chosen not in available:
+        raise ArgumentError(f"MINIFLOW_ISA must be one of {available} here, got {chosen!r}")
+    return chosen
+
+
+def _default_thread_count() -> int:
+    """OMP_NUM_THREADS, or else the cores that affinity and the cgroup's quota leave us."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdigit() and int(asked) > 0:
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def _out_of_memory(nbytes: int) -> NoReturn:
+    raise OutOfMemoryError(f"out of memory on the cpu: asked for {nbytes} bytes")
+
+
+def _complain(site: int, value: int) -> NoReturn:
+    raise reported_error(site, value)
+
+
+INSTRUCTION_SET = _instruction_set()
+_native.set_error_handlers(_out_of_memory, _complain)
+_native.set_thread_count(_default_thread_count())
+
+
+def get_num_threads() -> int:
+    """The number of threads that CPU kernels use."""
+    return _native.thread_count()
+
+
+def set_num_threads(count: int, /) -> None:
+    """Set the number of threads that CPU kernels use."""
+    if count < 1:
+        raise ArgumentError(f"set_num_threads: expected a positive count, got {count}")
+    _native.set_thread_count(count)
+
+
+@functools.cache
+def symbol(name: str) -> int:
+    """The address of `MF_EXPORT(name)`, as built for the instruction set in use."""
+    address = _native.symbol(f"miniflow_{INSTRUCTION_SET}_{name}")
+    if not address:
+        raise LookupError(f"the extension has no kernel {name!r}; if csrc/ changed, rebuild it")
+    return address
+
+
+class CpuStep(NamedTuple):
+    name: str
+    params: Params
+
+    @property
+    def can_be_captured(self) -> bool:
+        return True
+
+
+class CpuBackend:
+    gpu = None
+    allocate: Callable[[int], Storage] = staticmethod(_native.allocate)
+
+    def launcher(self, steps: Sequence[Any]) -> Callable[..., None]:
+        if all(step.can_be_captured for step in steps):
+            return _runner(b"".join(step.params.encode(symbol(step.name), {}) for step in steps))
+        if len(steps) > 1:
+            return in_turn([self.launcher([step]) for step in steps])
+        return lambda *arguments: steps[0].run(arguments)
+
+    def replayer(self, launches: Sequence[Launch], tune: bool = False) -> Callable[[], None]:
+        return replayer_in_parts(self, launches, self._native_loop)
+
+    def _native_loop(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        encoded = [
+            step.params.encode(symbol(step.name), dict(enumerate(launch.arguments)))
+            for launch in launches
+            for step in launch.steps
+        ]
+        return _runner(b"".join(encoded))
+
+    def timed(self, launches: Sequence[Launch]) -> list[float]:
+        work = [(self.launcher([step]), each.arguments) for each in launches for step in each.steps]
+        times = []
+        for run, arguments in work:
+            start = time.perf_counter()
+            run(*arguments)
+            times.append(time.perf_counter() - start)
+        return times
+
+    def synchronize(self) -> None:
+        """CPU steps have finished by the time that their launch returns."""
+
+
+def _runner(encoded: bytes) -> Callable[..., None]:
+    return functools.partial(_native.run, encoded)  # no Python frame on an eager op's way

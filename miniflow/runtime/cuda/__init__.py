@@ -1,0 +1,1 @@
+"""The CUDA backend. Only `kernel` loads without the NVIDIA libraries."""

@@ -1,0 +1,108 @@
+"""CUDA graphs: many launches recorded once, and then sent to the GPU as one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from miniflow.runtime.cuda.driver import check, cu
+from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+
+if TYPE_CHECKING:
+    from miniflow.runtime.backend import Launch
+    from miniflow.runtime.cuda.backend import CudaBackend
+
+
+def capture(backend: CudaBackend, record: Callable[[int], None]) -> Callable[[], None]:
+    """A function that repeats what `record(stream)` enqueues.
+
+    The stream is a private one, so that other threads' launches stay out of the graph.
+    """
+    with _stream(backend) as stream:
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        check(cu.cuStreamBeginCapture(stream, relaxed))
+        try:
+            record(stream)
+        finally:
+            captured = cu.cuStreamEndCapture(stream)
+    graph = check(captured)
+    executable = check(cu.cuGraphInstantiate(graph, 0))
+    check(cu.cuGraphDestroy(graph))
+
+    def replay() -> None:
+        backend.activate()
+        check(cu.cuGraphLaunch(executable, backend.stream))
+
+    weakref.finalize(replay, cu.cuGraphExecDestroy, executable)
+    return replay
+
+
+def enqueue_all(
+    backend: CudaBackend,
+    launches: Sequence[Launch],
+    prepared: Mapping[CudaStep, Enqueue],
+    main: int,
+) -> None:
+    """Enqueue in order, with the launches that may overlap on a second stream."""
+    with _stream(backend) as side, _events(2 * len(launches)) as unused:
+
+        def mark(stream: int) -> Any:
+            check(cu.cuEventRecord(event := unused.pop(), stream))
+            return event
+
+        backend.side_streams.add(side)
+        joins: dict[int, Any] = {}
+        for position, launch in enumerate(launches):
+            if position in joins:
+                check(cu.cuStreamWaitEvent(main, joins.pop(position), 0))
+            if launch.overlaps:
+                check(cu.cuStreamWaitEvent(side, mark(main), 0))
+            for step in launch.steps:
+                prepared[step](side if launch.overlaps else main, launch.arguments)
+            if launch.overlaps:
+                joins[position + launch.overlaps] = mark(side)
+        backend.side_streams.remove(side)
+        for event in joins.values():  # a step that no graph can hold comes before their readers
+            check(cu.cuStreamWaitEvent(main, event, 0))
+
+
+def time_each(backend: CudaBackend, work: Sequence[Callable[[int], None]]) -> list[float]:
+    """Run each piece of work once, and return the seconds that the GPU took over each.
+
+    All go in one graph, so that the time which the host takes to launch them does not count.
+    """
+    with _events(len(work) + 1) as events:
+
+        def record(stream: int) -> None:
+            visible = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+            check(cu.cuEventRecordWithFlags(events[0], stream, visible))
+            for enqueue, event in zip(work, events[1:]):
+                enqueue(stream)
+                check(cu.cuEventRecordWithFlags(event, stream, visible))
+
+        replay = capture(backend, record)
+        replay()
+        check(cu.cuStreamSynchronize(backend.stream))
+        return [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in itertools.pairwise(events)]
+
+
+@contextlib.contextmanager
+def _stream(backend: CudaBackend) -> Iterator[int]:
+    stream = backend.new_stream()
+    try:
+        yield stream
+    finally:
+        cu.cuStreamDestroy(stream)
+
+
+@contextlib.contextmanager
+def _events(count: int) -> Iterator[list[Any]]:
+    events = [check(cu.cuEventCreate(0)) for _ in range(count)]
+    try:
+        yield list(events)
+    finally:
+        for event in events:
+            cu.cuEventDestroy(event)

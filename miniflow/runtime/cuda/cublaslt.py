@@ -1,0 +1,202 @@
+"""Matrix products through cuBLASLt.
+
+It thinks in columns, where a row-major matrix looks transposed. So c = a b is asked of it as
+c' = b' a', with the operands swapped.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from miniflow.base import dtypes
+from miniflow.base.meta import ALIGNMENT, Meta
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+
+if TYPE_CHECKING:
+    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.plan import Arguments
+
+WORKSPACE_BYTES = 16 << 20  # for each of two streams
+_DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_CHOICES = 8  # algorithms to try, when a graph is tuned
+_COMPUTE_32F, _COMPUTE_64F = 68, 70
+_REDUCE_IN_COMPUTE_TYPE = 2  # split sums stay in float32, and use no atomics
+
+
+def leading_dimension(stack: Meta) -> tuple[bool, int] | None:
+    """Whether the matrices are column-major, and their pitch; None if they are neither way."""
+    (_, rows, columns), (_, row_step, column_step) = stack.shape, stack.strides
+    if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
+        return False, max(row_step, columns)
+    if (row_step == 1 or rows == 1) and (column_step >= rows or columns == 1):
+        return True, max(column_step, rows)
+    return None
+
+
+class GemmStep(CudaStep):
+    """c = a b + bias + addend, on stacks of matrices. `addend` is laid out as c."""
+
+    def __init__(
+        self, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
+    ) -> None:
+        self.name = "cublaslt_{}x{}x{}x{}".format(*c.shape, a.shape[2])
+        self._buffers = c, a, b, bias, addend
+        self._key = c.meta, a.meta, b.meta, bias is not None, addend is not None
+
+    def _enqueuer(self, backend: CudaBackend, choice: int) -> Enqueue:
+        problem, buffers = _problem(backend, *self._key), self._buffers
+
+        def enqueue(stream: int, arguments: Arguments) -> None:
+            problem.enqueue(stream, choice, *[x and arguments[x.slot] + x.offset for x in buffers])
+
+        return enqueue
+
+    def prepare(self, backend: CudaBackend) -> Enqueue:
+        return self._enqueuer(backend, 0)
+
+    def tuned(self, backend: CudaBackend, arguments: Arguments) -> Enqueue | None:
+        from miniflow.runtime.cuda import nvrtc
+
+        problem = _problem(backend, *self._key)
+        if problem.quickest is None:
+            version = _library(backend)[0].get_version()
+            layouts = [(m.shape, m.strides, m.dtype, m.aligned) for m in self._key[:3]]
+            path = nvrtc.cached_path(
+                backend.name, version, layouts, self._key[3:], problem.choices, WORKSPACE_BYTES
+            )
+            if (known := nvrtc.read_cached(path)) is None:
+                known = bytes([self._race(backend, arguments, problem.choices)])
+                nvrtc.write_cached(path, known)
+            problem.quickest = known[0]
+        return self._enqueuer(backend, problem.quickest)
+
+    def _race(self, backend: CudaBackend, arguments: Arguments, choices: int) -> int:
+        from miniflow.runtime.cuda.capture import time_each
+
+        c, a = self._key[:2]
+        repeats = min(max(1, 10**11 // (c.numel * a.shape[2])), 8)
+
+        def run(choice: int, stream: int) -> None:
+            for _ in range(repeats):
+                self._enqueuer(backend, choice)(stream, arguments)
+
+        times = time_each(backend, [functools.partial(run, i) for i in range(choices)] * 3)
+        best = [min(times[choices + i :: choices]) for i in range(choices)]  # the first round warms
+        best[0] *= 0.97  # noise must not unseat the library's own choice
+        return best.index(min(best))
+
+
+@functools.cache
+def _library(backend: CudaBackend) -> tuple[Any, int]:
+    """The bindings, and a handle."""
+    from nvmath.bindings import cublasLt
+
+    return cublasLt, cublasLt.create()
+
+
+@functools.cache
+def _workspace(backend: CudaBackend, on_the_side: bool) -> Any:
+    """Products that run one after another share theirs."""
+    return backend.allocate(WORKSPACE_BYTES)
+
+
+class _Problem:
+    """The descriptors and the algorithm for one shape of product."""
+
+    def __init__(
+        self, backend: CudaBackend, c: Meta, a: Meta, b: Meta, has_bias: bool, has_addend: bool
+    ) -> None:
+        self._lock = threading.Lock()
+        self._cleanup: list[tuple[Any, int]] = []
+        self._backend = backend
+        self._lt, self._handle = lt, _ = _library(backend)
+        exact = c.dtype is dtypes.float64
+        self._scales = ((ctypes.c_double if exact else ctypes.c_float) * 2)(1, has_addend)
+        self._alpha = ctypes.addressof(self._scales)
+        self._beta = self._alpha + ctypes.sizeof(self._scales) // 2
+        self._bias = ctypes.c_uint64(256)  # the heuristic looks only at its alignment
+        self._operation = lt.matmul_desc_create(_COMPUTE_64F if exact else _COMPUTE_32F, int(exact))
+        self._cleanup.append((lt.matmul_desc_destroy, self._operation))
+        attribute = lt.MatmulDescAttribute
+        describe = functools.partial(_set, lt.matmul_desc_set_attribute, self._operation)
+        (self._b, b_flipped), (self._a, a_flipped), (self._c, _) = map(self._layout, (b, a, c))
+        describe(attribute.TRANSA, ctypes.c_int32(b_flipped))
+        describe(attribute.TRANSB, ctypes.c_int32(a_flipped))
+        self._set_bias = functools.partial(describe, attribute.BIAS_POINTER, self._bias)
+        if has_bias:
+            describe(attribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue.BIAS))
+            self._set_bias()
+        self._candidates = self._heuristic(c, a, b)
+        self._algorithms = [self._candidates[i:].ctypes.data for i in range(len(self._candidates))]
+        self.choices = len(self._algorithms)
+        self.quickest: int | None = None
+
+    def _layout(self, stack: Meta) -> tuple[int, bool]:
+        lt, (count, rows, columns) = self._lt, stack.shape
+        flipped, pitch = leading_dimension(stack) or (False, 0)
+        extent = (rows, columns) if flipped else (columns, rows)
+        layout = lt.matrix_layout_create(_DATA_TYPES[stack.dtype], *extent, pitch)
+        self._cleanup.append((lt.matrix_layout_destroy, layout))
+        if count > 1:
+            describe = functools.partial(_set, lt.matrix_layout_set_attribute, layout)
+            describe(lt.MatrixLayoutAttribute.BATCH_COUNT, ctypes.c_int32(count))
+            describe(
+                lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, ctypes.c_int64(stack.strides[0])
+            )
+        return layout, flipped
+
+    def _heuristic(self, c: Meta, a: Meta, b: Meta) -> Any:
+        lt, attribute = self._lt, self._lt.MatmulPreferenceAttribute
+        preference = lt.matmul_preference_create()
+        self._cleanup.append((lt.matmul_preference_destroy, preference))
+        prefer = functools.partial(_set, lt.matmul_preference_set_attribute, preference)
+        prefer(attribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_BYTES))
+        prefer(attribute.REDUCTION_SCHEME_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE))
+        for letter, stack in zip("ABCD", (b, a, c, c)):
+            prefer(attribute[f"MIN_ALIGNMENT_{letter}_BYTES"], ctypes.c_uint32(_alignment(stack)))
+        results, found = np.zeros(_CHOICES, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        layouts = (self._b, self._a, self._c, self._c)
+        outputs = (results.ctypes.data, ctypes.addressof(found))
+        lt.matmul_algo_get_heuristic(
+            self._handle, self._operation, *layouts, preference, len(results), *outputs
+        )
+        if not found.value:
+            raise RuntimeError(f"cuBLASLt has no algorithm for {a} times {b} into {c}")
+        return results[: found.value]
+
+    def enqueue(self, stream: int, choice: int, *addresses: Any) -> None:
+        c, a, b, bias, addend = addresses
+        workspace = _workspace(self._backend, stream in self._backend.side_streams)
+        with self._lock:  # the bias's address is part of the shared descriptor
+            if bias:
+                self._bias.value = bias
+                self._set_bias()
+            self._lt.matmul(
+                *(self._handle, self._operation, self._alpha, b, self._b, a, self._a),
+                *(self._beta, addend or c, self._c, c, self._c, self._algorithms[choice]),
+                *(workspace.address, WORKSPACE_BYTES, stream),
+            )
+
+    def __del__(self) -> None:
+        for destroy, descriptor in self._cleanup:
+            destroy(descriptor)
+
+
+_problem = functools.lru_cache(maxsize=1024)(_Problem)
+
+
+def _set(setter: Any, descriptor: int, attribute: int, value: Any) -> None:
+    setter(descriptor, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+def _alignment(stack: Meta) -> int:
+    _, pitch = leading_dimension(stack) or (False, 1)
+    steps = (pitch, stack.strides[0] if stack.shape[0] > 1 else 0, 0 if stack.aligned else 1)
+    return math.gcd(ALIGNMENT, *(step * stack.dtype.itemsize for step in steps))

@@ -1,0 +1,89 @@
+"""Compiles kernels to machine code, through a cache on disk. Needs no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from miniflow.runtime.cuda.kernel import Kernel
+from miniflow.runtime.params import sources
+
+
+class Binary(NamedTuple):
+    symbol: bytes  # the kernel's mangled name
+    cubin: bytes
+
+
+def cached_path(*key: object) -> Path:
+    """Where the disk cache keeps what `key` determines."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = os.environ.get("MINIFLOW_CACHE_DIR") or Path(home, "miniflow")
+    return Path(folder, hashlib.sha256(repr(key).encode()).hexdigest())
+
+
+def read_cached(path: Path) -> bytes | None:
+    """None if the entry is missing or damaged."""
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        if hashlib.sha256(data[32:]).digest() == data[:32]:
+            return data[32:]
+    return None
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    # A cache that cannot be written costs time and nothing else.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(data).digest() + data)
+        os.replace(file.name, path)
+
+
+def compile_kernel(kernel: Kernel, capability: int) -> Binary:
+    # The "a" target unlocks Hopper's own instructions, such as wgmma.
+    target = "sm_90a" if capability == 90 else f"sm_{capability}"
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
+    headers = {name: sources()[name] for name in sorted(_included_by(kernel.source))}
+    path = cached_path(kernel, headers, options, nvrtc.nvrtcVersion()[1:])
+    if (data := read_cached(path)) is None:
+        data = b"\0".join(_compile(kernel, headers, options))
+        write_cached(path, data)
+    return Binary(*data.split(b"\0", 1))
+
+
+@functools.lru_cache(maxsize=256)
+def _included_by(source: str) -> frozenset[str]:
+    direct = [name for name in re.findall(r'#include "(.+?)"', source) if name in sources()]
+    return frozenset(direct).union(*(_included_by(sources()[name]) for name in direct))
+
+
+def _compile(kernel: Kernel, headers: dict[str, str], options: list[str]) -> Binary:
+    texts, names = ([text.encode() for text in part] for part in (headers.values(), headers))
+    source, name = kernel.source.encode(), kernel.name.encode()
+    program = _check(nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), texts, names))
+    try:
+        _check(nvrtc.nvrtcAddNameExpression(program, name))
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if failed:
+            log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
+            _check(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC could not compile {kernel.name}:\n{log[:-1].decode()}")
+        cubin = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
+        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Binary(_check(nvrtc.nvrtcGetLoweredName(program, name)), cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed: {result[0].name}")
+    return result[-1]

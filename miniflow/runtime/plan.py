@@ -1,0 +1,83 @@
+"""Plans: the launches that carry out one op on one layout of its operands.
+
+A plan is launched with one argument for each operand, then each output, then the workspace: an
+address, a Python number's value, or None for an operand that is absent. Steps never allocate and
+never wait, so a graph can replay them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from miniflow.base import devices, dtypes
+from miniflow.base.meta import Meta
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
+from miniflow.runtime.cuda.kernel import Kernel, KernelStep
+from miniflow.runtime.params import Params
+
+Arguments: TypeAlias = Sequence[Any]
+
+BLOCK_ALIGNMENT = 256  # of workspaces and of a graph's buffers; cuBLASLt wants this much
+
+
+class Step(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class Gpu(NamedTuple):
+    """What planners know of a GPU, so that they can plan where there is none."""
+
+    capability: int  # 80 for an A100, 90 for an H100
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+
+
+class Plan:
+    """Built by an op's `plan` method, then cached."""
+
+    def __init__(
+        self, device: devices.device, gpu: Gpu | None, operand_count: int, output_count: int
+    ) -> None:
+        self.device, self.operand_count = device, operand_count
+        self.is_cuda = gpu is not None
+        self.gpu = gpu or Gpu(0, 0, 0)
+        self.steps: list[Step] = []
+        self.workspace_bytes = 0
+        self._workspace_slot = operand_count + output_count
+
+    def scratch(
+        self, shape: Iterable[int], dtype: dtypes.dtype, strides: Sequence[int] | None = None
+    ) -> Buffer:
+        """Uninitialised memory that lasts until the plan's last step."""
+        meta = Meta(shape, dtype, self.device, strides)
+        buffer = Buffer(self._workspace_slot, self.workspace_bytes, meta)
+        self.workspace_bytes += round_up(meta.nbytes, BLOCK_ALIGNMENT)
+        return buffer
+
+    def cpu(self, kernel: str, params: Params) -> None:
+        """Call the function that csrc/cpu/kernels exports with `MF_EXPORT(kernel)`."""
+        self.steps.append(CpuStep(kernel, params))
+
+    def cuda(
+        self,
+        kernel: Kernel,
+        params: Params,
+        grid: int | tuple[int, ...],
+        block: int | tuple[int, ...],
+        shared_bytes: int = 0,
+    ) -> None:
+        """Launch a kernel, unless its grid is empty."""
+        step = KernelStep(kernel, params, grid, block, shared_bytes)
+        if all(step.grid):
+            self.steps.append(step)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
