@@ -1,0 +1,19 @@
+"""`Variable`, from the days before PyTorch's tensors had gradients of their own."""
+
+from __future__ import annotations
+
+from miniflow.core.tensor import Tensor
+
+
+class _VariableType(type):
+    def __call__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Variable: expected a tensor, got {type(data).__name__}")
+        return data.detach().requires_grad_(requires_grad)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor)
+
+
+class Variable(metaclass=_VariableType):
+    """`Variable(x)` is a leaf that shares the memory of x. To isinstance, any tensor is one."""

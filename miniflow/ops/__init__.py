@@ -1,0 +1,1 @@
+"""The ops and their functors, a family to a file."""

@@ -1,0 +1,213 @@
+"""Arithmetic, comparison and selection, element by element."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError
+from miniflow.core.methods import attach, method
+from miniflow.core.op import Policy
+from miniflow.core.tensor import Operand, Tensor
+from miniflow.ops.arguments import is_one
+from miniflow.ops.functors import attach_operators, binary, opcode, unary
+from miniflow.ops.inplace import with_in_place, write
+from miniflow.ops.limits import check_fits
+from miniflow.ops.logic import logical_not
+from miniflow.ops.pointwise import Formula, Result
+from miniflow.primitives import expr
+from miniflow.primitives.expr import Expr, apply
+
+__all__ = [
+    "abs", "add", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cos", "div", "eq",
+    "erf", "exp", "floor_divide", "fmod", "ge", "gt", "le", "log", "lt", "masked_fill", "maximum",
+    "minimum", "mul", "ne", "neg", "pow", "reciprocal", "remainder", "rsqrt", "sin", "sqrt",
+    "square", "sub", "where",
+]  # fmt: skip
+
+ADD = Formula("add", opcode("add"), Result.SAME)
+SUB = Formula("sub", opcode("sub"), Result.NUMERIC)
+_ADD_SCALED = Formula("add_scaled", lambda a, b, alpha: a + alpha * b, Result.SAME)
+
+
+@method
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    """input + alpha * other."""
+    return ADD(input, other) if is_one(alpha) else _ADD_SCALED(input, other, alpha)
+
+
+@method
+def add_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
+    if is_one(alpha):
+        return write(self, ADD, self, other)
+    return write(self, _ADD_SCALED, self, other, alpha)
+
+
+@method
+def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    """input - alpha * other."""
+    return SUB(input, other) if is_one(alpha) else _ADD_SCALED(input, other, -alpha)
+
+
+@method
+def sub_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
+    return write(self, SUB, self, other) if is_one(alpha) else add_(self, other, alpha=-alpha)
+
+
+attach_operators("add", ADD, add_)
+attach_operators("sub", SUB, sub_)
+mul = binary("mul", operator="mul")
+
+
+def _truncated_quotient(a: Expr, b: Expr) -> Expr:
+    if a.dtype.is_floating_point:
+        return apply("trunc", a / b)
+    return apply("quotient", a, expr.required(b, b.ne(0), "division by zero", ZeroDivisionError))
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    return apply("fmod", a, b) if a.dtype.is_floating_point else a - _truncated_quotient(a, b) * b
+
+
+def _rounded_the_wrong_way(a: Expr, b: Expr) -> Expr:
+    """1 where rounding a / b towards zero differs from rounding it down."""
+    return _fmod(a, b).ne(0) * (_fmod(a, b) < 0).ne(b < 0)
+
+
+def _floored_quotient(a: Expr, b: Expr) -> Expr:
+    if not a.dtype.is_floating_point:
+        return _truncated_quotient(a, b) - _rounded_the_wrong_way(a, b)
+    exact = apply("round", (a - _fmod(a, b)) / b) - _rounded_the_wrong_way(a, b)
+    return apply("floor", expr.where(b.eq(0), a / b, exact))
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    return expr.where(_rounded_the_wrong_way(a, b), _fmod(a, b) + b, _fmod(a, b))
+
+
+fmod = binary("fmod", _fmod, Result.NUMERIC)
+remainder = binary("remainder", _remainder, Result.NUMERIC, operator="mod")
+floor_divide = binary("floor_divide", _floored_quotient, Result.NUMERIC, operator="floordiv")
+
+_DIVISIONS = {
+    None: Formula("div", opcode("div")),
+    "trunc": Formula("trunc_divide", _truncated_quotient, Result.NUMERIC),
+    "floor": Formula("floor_divide", _floored_quotient, Result.NUMERIC),
+}
+
+
+def _division(rounding_mode: str | None) -> Formula:
+    if rounding_mode not in _DIVISIONS:
+        raise ArgumentError(f"div: rounding_mode must be in {[*_DIVISIONS]}, got {rounding_mode!r}")
+    return _DIVISIONS[rounding_mode]
+
+
+@method
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """input / other: exact, or rounded by "trunc" or "floor"."""
+    return _division(rounding_mode)(input, other)
+
+
+@method
+def div_(self: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    return write(self, _division(rounding_mode), self, other)
+
+
+attach_operators("truediv", div, div_)
+
+neg = unary("neg", result=Result.NUMERIC)
+abs = unary("abs", result=Result.NUMERIC)
+square = unary("square", lambda x: x * x, Result.SAME, Policy.FLOAT32)
+reciprocal = unary("reciprocal", lambda x: 1 / x, policy=Policy.FLOAT32)
+sqrt = unary("sqrt")
+rsqrt = unary("rsqrt", policy=Policy.FLOAT32)
+exp = unary("exp", policy=Policy.FLOAT32)
+log = unary("log", policy=Policy.FLOAT32)
+sin, cos, erf = unary("sin"), unary("cos"), unary("erf")
+attach("__neg__", neg)
+attach("__abs__", abs)
+
+_POW = Formula("pow", opcode("pow"), Result.SAME, Policy.FLOAT32)
+_CUBE = Formula("cube", lambda x: x * x * x, Result.SAME, Policy.FLOAT32)
+# The general power does not vectorise.
+_QUICK_POWERS = {2: square, 3: _CUBE, 0.5: sqrt, -0.5: rsqrt, -1: reciprocal}
+
+
+@with_in_place
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """input ** exponent."""
+    if isinstance(input, Tensor) and isinstance(exponent, int | float):
+        if input.dtype.is_floating_point and exponent in _QUICK_POWERS:
+            return _QUICK_POWERS[exponent](input)
+        if not input.dtype.is_floating_point and isinstance(exponent, int) and exponent < 0:
+            raise ArgumentError(f"pow: integers need an exponent of at least 0, got {exponent}")
+    return _POW(input, exponent)
+
+
+attach_operators("pow", pow, lambda self, exponent: self.pow_(exponent))
+
+maximum, minimum = binary("maximum"), binary("minimum")
+eq = binary("eq", result=Result.BOOL, operator="eq")
+ne = binary("ne", result=Result.BOOL, operator="ne")
+lt = binary("lt", result=Result.BOOL, operator="lt")
+le = binary("le", result=Result.BOOL, operator="le")
+gt = binary("gt", lambda a, b: a > b, Result.BOOL, operator="gt")
+ge = binary("ge", lambda a, b: a >= b, Result.BOOL, operator="ge")
+
+bitwise_and = binary("bitwise_and", result=Result.INTEGER, operator="and")
+bitwise_or = binary("bitwise_or", result=Result.INTEGER, operator="or")
+bitwise_xor = binary("bitwise_xor", result=Result.INTEGER, operator="xor")
+_COMPLEMENT = Formula("bitwise_not", lambda x: -1 - x, Result.INTEGER)
+
+
+@with_in_place
+def bitwise_not(input: Tensor) -> Tensor:
+    """~input."""
+    return logical_not(input) if input.dtype is dtypes.bool_ else _COMPLEMENT(input)
+
+
+attach("__invert__", bitwise_not)
+
+_WHERE = Formula("where", expr.where, Result.SAME)
+_MASKED_FILL = Formula("masked_fill", lambda x, mask, v: expr.where(mask, v, x), Result.FIRST)
+
+
+def _check_mask(name: str, mask: Tensor) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype is not dtypes.bool_:
+        got = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise ArgumentError(f"{name}: the condition must be a bool tensor, got {got}")
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the condition holds, and `other` elsewhere. Alone: where it holds."""
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
+    _check_mask("where", condition)
+    return _WHERE(condition, input, other)
+
+
+def _where_else(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    """This tensor where the condition holds, and `other` elsewhere."""
+    return where(condition, self, other)
+
+
+attach("where", _where_else)
+
+
+@method
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`value` where the mask is True, and `input` elsewhere."""
+    _check_mask("masked_fill", mask)
+    check_fits("masked_fill", value, input.dtype)
+    return _MASKED_FILL(input, mask, value)
+
+
+@method
+def masked_fill_(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    _check_mask("masked_fill_", mask)
+    check_fits("masked_fill_", value, self.dtype)
+    return write(self, _MASKED_FILL, self, mask, value)

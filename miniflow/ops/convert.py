@@ -1,0 +1,183 @@
+"""Copies that change a tensor's dtype, device or layout."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from miniflow.base import devices, dtypes
+from miniflow.base.errors import require
+from miniflow.base.meta import Meta
+from miniflow.core.methods import attach, method
+from miniflow.core.modes import thread
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import Tensor
+from miniflow.ops.pointwise import Pointwise
+from miniflow.primitives.expr import Expr, load
+from miniflow.runtime.backend import backend_of, resolve
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.transfer import TransferStep, is_pinned
+from miniflow.runtime.plan import Plan
+
+__all__ = ["clone", "contiguous_format", "memory_format", "preserve_format"]
+
+
+class memory_format(enum.Enum):
+    """Whether a copy keeps the order of its source's axes in memory, or is row-major."""
+
+    preserve_format = enum.auto()
+    contiguous_format = enum.auto()
+
+
+preserve_format, contiguous_format = memory_format
+
+
+class Copy(Pointwise):
+    dtype: dtypes.dtype
+    row_major: bool = False
+
+    def formulas(self, x: Meta) -> tuple[Expr, ...]:
+        return (load(0, x.dtype).cast(self.dtype),)
+
+    def layout(self, formulas: tuple[Expr, ...], *metas: Meta) -> Meta:
+        return metas[0].new() if self.row_major else super().layout(formulas, *metas)
+
+
+class Transfer(OpExpr):
+    """Between the host and a GPU, byte for byte."""
+
+    device: devices.device
+    non_blocking: bool = False
+
+    def infer(self, x: Meta) -> Meta:
+        require(x.is_dense, f"expected a tensor without gaps, got {x}")
+        return Meta(x.shape, x.dtype, self.device, x.dense().strides)
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        plan.steps.append(TransferStep(y, x, self.non_blocking))
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return dy  # autograd takes every gradient to its operand's device
+
+
+@method
+def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> Tensor:
+    """A copy, through which gradients flow."""
+    return Copy(input.dtype, is_row_major(memory_format))(input)
+
+
+@method
+def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
+    """The tensor itself if it is row-major, else such a copy."""
+    require(is_row_major(memory_format), "contiguous: expected contiguous_format")
+    return input if input._meta.is_contiguous else Copy(input.dtype, True)(input)
+
+
+def is_row_major(format: memory_format) -> bool:
+    if not isinstance(format, memory_format):
+        raise TypeError(f"memory_format must be preserve_format or contiguous_format, got {format}")
+    return format is contiguous_format
+
+
+def parse_destination(
+    args: tuple[Any, ...], device: devices.DeviceLike | None, dtype: dtypes.dtype | None
+) -> tuple[devices.device | None, dtypes.dtype | None]:
+    """The device and dtype that the arguments of a `to` call name."""
+    for arg in args:
+        if isinstance(arg, Tensor):
+            device, dtype = arg.device, arg.dtype
+        elif isinstance(arg, dtypes.dtype | type):
+            dtype = dtypes.checked_dtype("to", arg, dtypes.float32)
+        elif arg is not None:
+            device = arg
+    checked = None if dtype is None else dtypes.checked_dtype("to", dtype, dtypes.float32)
+    return None if device is None else resolve(device), checked
+
+
+@method
+def to(
+    input: Tensor,
+    *args: Any,
+    device: devices.DeviceLike | None = None,
+    dtype: dtypes.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: memory_format = preserve_format,
+) -> Tensor:
+    """The tensor on a device and in a dtype, given as such or by another tensor.
+
+    It is the tensor itself if nothing has to change. With `non_blocking`, an upload of pinned
+    memory returns at once, and the tensor must not be changed until the GPU has read it.
+    """
+    is_cast = len(args) == 1 and type(args[0]) is dtypes.dtype and not (device or dtype or copy)
+    if is_cast and memory_format is preserve_format:  # a short cut for the commonest call
+        return input if input._meta.dtype is args[0] else Copy(args[0], False)(input)
+    flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking and copy, by position
+    target, dtype = parse_destination(args[: len(args) - len(flags)], device, dtype)
+    non_blocking, copy = non_blocking or flags[:1] == [True], copy or flags[1:] == [True]
+    row_major = is_row_major(memory_format) and not input._meta.is_contiguous
+    if target is not None and target is not input.device:
+        if devices.CPU not in (target, input.device):
+            input = to(input, devices.CPU)
+        input, copy = _moved(input, target, non_blocking), False
+    if copy or row_major or dtype not in (None, input.dtype):
+        return Copy(dtype or input.dtype, row_major)(input)
+    return input
+
+
+def _moved(x: Tensor, target: devices.device, non_blocking: bool) -> Tensor:
+    x = x if x._meta.is_dense else clone(x)
+    if not non_blocking or thread.modes.tracer or not is_pinned(x.data_ptr()):
+        return Transfer(target)(x)
+    from miniflow.runtime.cuda import pinned
+
+    y = Transfer(target, non_blocking=True)(x)
+    pinned.hold(backend_of(target), x._storage)
+    return y
+
+
+@method
+def cpu(input: Tensor) -> Tensor:
+    return to(input, devices.CPU)
+
+
+@method
+def cuda(
+    input: Tensor, device: devices.DeviceLike | None = None, non_blocking: bool = False
+) -> Tensor:
+    if input.is_cuda and device is None:
+        return input
+    return to(input, device or "cuda", non_blocking=non_blocking)
+
+
+@method
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """The tensor in the dtype, and on the device, of `other`."""
+    return to(input, other)
+
+
+def _caster(dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
+    expr = Copy(dtype)
+
+    def cast(input: Tensor) -> Tensor:
+        return input if input.dtype is dtype else expr(input)
+
+    cast.__doc__ = f"The tensor as {dtype._name}: itself, if it is that already."
+    return cast
+
+
+for _name, _dtype in {
+    "bool": dtypes.bool_,
+    "byte": dtypes.uint8,
+    "char": dtypes.int8,
+    "short": dtypes.int16,
+    "int": dtypes.int32,
+    "long": dtypes.int64,
+    "half": dtypes.float16,
+    "bfloat16": dtypes.bfloat16,
+    "float": dtypes.float32,
+    "double": dtypes.float64,
+}.items():
+    attach(_name, _caster(_dtype))

@@ -1,0 +1,103 @@
+"""Makes the functor, method, in-place method and operators of a plain elementwise op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from miniflow.core.dispatch import dispatch
+from miniflow.core.live import Live
+from miniflow.core.methods import attach
+from miniflow.core.op import Policy
+from miniflow.core.tensor import Operand, Tensor
+from miniflow.ops.host import as_tensor
+from miniflow.ops.inplace import write
+from miniflow.ops.pointwise import Formula, Result
+from miniflow.primitives.expr import Expr, apply
+
+_OPERAND_TYPES = (Tensor, float, int, Live, np.number, np.bool_)
+
+
+class Unary(Protocol):
+    def __call__(self, input: Tensor) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, input: Operand, other: Operand) -> Tensor: ...
+
+
+def opcode(name: str) -> Callable[..., Expr]:
+    return lambda *operands: apply(name, *operands)
+
+
+def unary(
+    name: str,
+    function: Callable[[Expr], Expr] | None = None,
+    result: Result = Result.FLOAT,
+    policy: Policy = Policy.KEEP,
+) -> Unary:
+    """Without a function, the op is the opcode of its name."""
+    expr = Formula(name, function or opcode(name), result, policy)
+
+    def functor(input: Tensor) -> Tensor:
+        return dispatch(expr, input)
+
+    def in_place(self: Tensor) -> Tensor:
+        return write(self, expr, self)
+
+    _publish(name, functor, in_place)
+    return functor
+
+
+def binary(
+    name: str,
+    function: Callable[[Expr, Expr], Expr] | None = None,
+    result: Result = Result.SAME,
+    operator: str | None = None,
+) -> Binary:
+    """`operator` is the middle of the special methods' names, such as "mul" for `*`."""
+    expr = Formula(name, function or opcode(name), result)
+
+    def functor(input: Operand, other: Operand) -> Tensor:
+        return dispatch(expr, input, other)
+
+    def in_place(self: Tensor, other: Operand) -> Tensor:
+        return write(self, expr, self, other)
+
+    _publish(name, functor, in_place)
+    if operator:
+        attach_operators(operator, expr, None if result is Result.BOOL else in_place)
+    return functor
+
+
+def _publish(name: str, functor: Any, in_place: Any) -> None:
+    for function, public_name in ((functor, name), (in_place, f"{name}_")):
+        function.__name__ = function.__qualname__ = public_name
+        attach(public_name, function)
+    functor.__doc__ = f"`{name}`, element by element, as in PyTorch."
+
+
+def attach_operators(name: str, functor: Any, in_place: Callable[..., Tensor] | None) -> None:
+    """Comparisons have no `in_place`, and no reflected form either: Python swaps them itself."""
+
+    is_op = isinstance(functor, Formula)  # calling dispatch by name is then the shortest way
+
+    def forward(self: Tensor, other: Operand) -> Tensor:
+        if not isinstance(other, _OPERAND_TYPES):
+            is_array = isinstance(other, np.ndarray)
+            return functor(self, as_tensor(other)) if is_array else NotImplemented
+        return dispatch(functor, self, other) if is_op else functor(self, other)
+
+    def reflected(self: Tensor, other: Operand) -> Tensor:
+        return functor(other, self) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+
+    def augmented(self: Tensor, other: Operand) -> Tensor:
+        assert in_place is not None
+        return in_place(self, as_tensor(other) if isinstance(other, np.ndarray) else other)
+
+    attach(f"__{name}__", forward)
+    if in_place is not None:
+        attach(f"__r{name}__", reflected)
+        attach(f"__i{name}__", augmented)

@@ -1,0 +1,1 @@
+"""The fused ops, one to a file. `miniflow._C` finds them here by itself."""

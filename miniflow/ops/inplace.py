@@ -1,0 +1,180 @@
+"""Writes into existing tensors, and what they mean for autograd.
+
+Only `copy_` has a gradient. An in-place op that must be recorded is its plain form and a `copy_`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.meta import Meta
+from miniflow.base.strides import broadcast_shapes
+from miniflow.core.call import prepare
+from miniflow.core.methods import Functor, attach, method
+from miniflow.core.modes import thread
+from miniflow.core.node import Context, Node
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import UNTRACKED, Operand, Tensor
+from miniflow.ops.limits import check_fits
+from miniflow.ops.pointwise import Pointwise
+from miniflow.ops.views import Region, zeros_with_strides
+from miniflow.primitives.elementwise import elementwise
+from miniflow.primitives.expr import Expr, load
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Plan
+
+
+class Assign(Pointwise):
+    """The operand as it is; `Update` converts it to any dtype."""
+
+    name = "copy"
+
+    def formulas(self, source: Meta) -> tuple[Expr, ...]:
+        return (load(0, source.dtype),)
+
+
+class Update(OpExpr):
+    """Writes `source(*operands)` into a target, the operand before them."""
+
+    name: str
+    source: Pointwise
+    writes = (0,)
+
+    def infer(self, target: Meta, *operands: Meta) -> tuple[()]:
+        if None in operands:
+            raise TypeError("expected a tensor or a number, got None")
+        _check_shape(target, broadcast_shapes(*(meta.shape for meta in operands)))
+        (formula,) = self.source.formulas(*operands)
+        if not isinstance(self.source, Assign):
+            _check_dtype(target, formula.dtype)
+        return ()
+
+    def plan(self, plan: Plan, target: Buffer, *operands: Buffer) -> None:
+        formulas = self.source.formulas(*(buffer.meta for buffer in operands))
+        elementwise(plan, formulas, operands, [target])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _check_shape(target: Meta, shape: tuple[int, ...]) -> None:
+    fits = broadcast_shapes(target.shape, shape) == target.shape
+    require(fits, f"a result of shape {tuple(shape)} does not fit in {tuple(target.shape)}")
+
+
+def _check_dtype(target: Meta, dtype: dtypes.dtype) -> None:
+    require(dtype._kind <= target.dtype._kind, f"a {dtype} result does not fit in {target.dtype}")
+
+
+class Overwrite(OpExpr):
+    """A write, as autograd sees it: from (base, source) to the new base. It never launches."""
+
+    region: Region | None  # None for all of the base
+
+    def infer(self, base: Meta, source: None) -> Meta:
+        return base
+
+    def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor | None, Tensor]:
+        if self.region is None:
+            return None, dy
+        d_base = copy_(zeros_with_strides(ctx.metas[0]), dy)
+        d_source = self.region(d_base).clone()
+        zero_(self.region(d_base))
+        return d_base, d_source
+
+
+def is_recorded(*operands: Any) -> bool:
+    """Whether autograd would record an op on these."""
+    return thread.modes.grad_enabled and any(
+        isinstance(x, Tensor) and (x.requires_grad or x._base_edge is UNTRACKED) for x in operands
+    )
+
+
+def apart_from(target: Tensor, x: Any) -> Any:
+    """`x`, or a copy of it if writing `target` could change elements of `x` not yet read."""
+    if _shares(x, target) and not (
+        x._offset == target._offset and x._meta.same_layout(target._meta)
+    ):
+        return x.clone()
+    return x
+
+
+def write(target: Tensor, source: Pointwise, *operands: Any) -> Tensor:
+    """target = source(*operands), in one kernel where autograd need not know."""
+    if not (target.dtype.is_floating_point and is_recorded(target, *operands)):
+        if not target.dtype.is_floating_point:
+            operands = tuple(x.detach() if isinstance(x, Tensor) else x for x in operands)
+        Update(f"{source.name}_", source)(target, *(apart_from(target, x) for x in operands))
+        return target
+    result = source(*operands)
+    if _saves(result.grad_fn, target):  # the gradient needs values that are about to go
+        result = source(*(x.clone() if _shares(x, target) else x for x in operands))
+    return copy_(target, result)
+
+
+def _shares(x: Any, target: Tensor) -> bool:
+    return isinstance(x, Tensor) and x._storage is target._storage
+
+
+def _saves(node: Node | None, target: Tensor) -> bool:
+    saved = node and node.saved
+    return any(isinstance(item, tuple) and item[0] is target._storage for item in saved or ())
+
+
+@method
+def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Take the values of `src`, broadcast, and from any dtype or device."""
+    if not isinstance(src, Tensor):
+        check_fits("copy_", src, self.dtype)
+    elif src.device is not self.device:
+        src = src.to(self.device, non_blocking=non_blocking)
+    if not (self.dtype.is_floating_point and is_recorded(self, src)):
+        return write(self, Assign(), src)
+    base = self if self._base is None else self._base
+    if self._base_edge is UNTRACKED:
+        raise RuntimeError("a view made under no_grad cannot be changed in place outside no_grad")
+    if base.requires_grad and base.is_leaf:
+        raise RuntimeError("a leaf that requires grad can only change in place under no_grad()")
+    if tracer := thread.modes.tracer:
+        tracer.before_autograd_changes(base)
+        if isinstance(src, Tensor):
+            tracer.cell_of(src)
+    edges = [base._gradient_edge(), src._gradient_edge() if isinstance(src, Tensor) else None]
+    write(self.detach(), Assign(), src.detach() if isinstance(src, Tensor) else src)
+    region = None if self is base else Region.of(self, base)
+    call, _ = prepare(Overwrite(region), (), base._meta, None)
+    Node(call, edges).record([base, src], [base])
+    return self
+
+
+@method
+def fill_(self: Tensor, value: Operand) -> Tensor:
+    if isinstance(value, Tensor) and value.ndim:
+        raise ArgumentError(f"fill_: expected a number or a 0-d tensor, got {value._meta}")
+    return copy_(self, value)
+
+
+@method
+def zero_(self: Tensor) -> Tensor:
+    return copy_(self, 0)
+
+
+def with_in_place(functor: Functor) -> Functor:
+    """Attach a functor as a method, and also as `name_`, which puts the result in the tensor."""
+
+    @functools.wraps(functor)
+    def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        recorded = is_recorded(self, *args, *kwargs.values())
+        result = functor(self.clone() if recorded else self, *args, **kwargs)
+        try:
+            _check_shape(self._meta, result.shape)
+            _check_dtype(self._meta, result.dtype)
+        except ArgumentError as error:
+            raise ArgumentError(f"{functor.__name__}_: {error}") from None
+        return copy_(self, result)
+
+    attach(f"{functor.__name__}_", in_place)
+    return method(functor)

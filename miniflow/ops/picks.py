@@ -1,0 +1,205 @@
+"""Take and Put: the two ops behind indexing by tensors, gather, scatter and their kin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.meta import Meta
+from miniflow.base.strides import Shape, broadcast_shapes
+from miniflow.core.modes import are_deterministic_algorithms_enabled
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import Operand, Tensor
+from miniflow.ops.creation import filled
+from miniflow.ops.inplace import copy_, is_recorded
+from miniflow.primitives import indexed
+from miniflow.primitives.elementwise import copy
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.params import constant
+from miniflow.runtime.plan import Plan
+
+
+class Picks(NamedTuple):
+    """Which elements of x some index tensors pick: one index for each of `axes`.
+
+    The picked values have x's other axes, with the indices' common shape inserted at `position`.
+    With no position they have the shape of the one index, as in `gather`.
+    """
+
+    name: str  # of the function that the user called
+    axes: Shape
+    position: int | None
+    wraps: bool = False  # negative indices count from the end
+    distinct: bool = False  # no element is picked twice
+
+    def shape(self, x: Meta, indices: Sequence[Meta]) -> Shape:
+        """Check the indices, and give the shape of what they pick."""
+        most = constant("kMaxIndices")
+        require(len(indices) <= most, f"expected at most {most} index tensors, got {len(indices)}")
+        for index in indices:
+            is_valid = index and not index.is_number and index.dtype in (dtypes.int64, dtypes.int32)
+            require(is_valid, f"an index must be an int64 or int32 tensor, got {index}")
+        if self.position is not None:
+            try:
+                common = broadcast_shapes(*(index.shape for index in indices))
+            except ArgumentError as error:
+                raise indexed.IndexRangeError(f"the indices' {error}") from None
+            return self._around(x.shape, common)
+        (index,), (axis,) = indices, self.axes
+        sizes = enumerate(zip(index.shape, x.shape))
+        fits = max(index.ndim, 1) == max(x.ndim, 1) and all(
+            i == axis or n <= room for i, (n, room) in sizes
+        )
+        require(fits, f"the index must fit in {tuple(x.shape)} except in dim {axis}, got {index}")
+        return index.shape
+
+    def _around(self, of_x: Shape, inserted: Shape) -> Shape:
+        kept = [item for axis, item in enumerate(of_x) if axis not in self.axes]
+        return (*kept[: self.position], *inserted, *kept[self.position :])
+
+    def places(self, x: Buffer, indices: Sequence[Buffer]) -> indexed.Places:
+        shape = self.shape(x.meta, [index.meta for index in indices])
+        if self.position is None:
+            strides = tuple(0 if i in self.axes else x.strides[i] for i in range(len(shape)))
+            trailing = 0
+        else:
+            strides = self._around(x.strides, (0,) * max(index.meta.ndim for index in indices))
+            trailing = x.meta.ndim - len(self.axes) - self.position
+        described = []
+        sizes, steps = x.shape or (1,), x.strides or (0,)  # a 0-d tensor has a dim 0 to pick along
+        for axis, index in zip(self.axes, indices):
+            padded = index.view(index.shape + (1,) * trailing, index.strides + (0,) * trailing)
+            size = sizes[axis]
+            message = f"{self.name}: index {{value}} is out of range for dim {axis} of size {size}"
+            described.append(indexed.Index(padded.expand(shape), size, steps[axis], message))
+        return indexed.Places(x.view(shape, strides), described, self.wraps)
+
+
+class Take(OpExpr):
+    """On (x, *indices): the picked elements."""
+
+    name: str
+    picks: Picks
+
+    def infer(self, x: Meta, *indices: Meta) -> Meta:
+        return x.new(self.picks.shape(x, indices))
+
+    def plan(self, plan: Plan, x: Buffer, *buffers: Buffer) -> None:
+        *indices, y = buffers
+        indexed.take(plan, y, self.picks.places(x, indices))
+
+    def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
+        return tuple(range(1, len(metas))), ()
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        dx = filled(ctx.metas[0].dense(), 0)
+        return put_(dx, self.picks, ctx.inputs[1:], dy, None if self.picks.distinct else "sum")
+
+
+class Put(OpExpr):
+    """On (x, values, *indices): x, with the values stored or combined into the picked places."""
+
+    name: str
+    picks: Picks
+    combine: str | None  # "sum", "prod", "max" or "min"
+    last_wins: bool  # even on a GPU, among stored values that meet
+
+    def infer(self, x: Meta, values: Meta, *indices: Meta) -> Any:
+        if values is None:
+            raise TypeError("expected a tensor or a number, got None")
+        shape = self.picks.shape(x, indices)
+        fits = broadcast_shapes(values.shape, shape) == shape
+        require(fits, f"the values must broadcast to {tuple(shape)}, got {tuple(values.shape)}")
+        matches = values.dtype is x.dtype or not values.ndim
+        require(matches, f"the values must have the dtype {x.dtype}, got {values.dtype}")
+        return x.dense()
+
+    def plan(self, plan: Plan, x: Buffer, values: Buffer, *buffers: Buffer) -> None:
+        *indices, y = buffers
+        copy(plan, y, x)
+        self.write(plan, y, values, indices)
+
+    def write(self, plan: Plan, y: Buffer, values: Buffer, indices: Sequence[Buffer]) -> None:
+        places = self.picks.places(y, indices)
+        if values.meta.is_number or values.dtype is not y.dtype:
+            number, values = values, plan.scratch((), y.dtype)
+            copy(plan, values, number)
+        values = values.expand(places.table.shape)
+        may_race = plan.is_cuda and any(values.strides[axis] for axis in places.meeting_axes)
+        if self.combine or (self.last_wins and may_race):
+            indexed.combine(plan, self.combine or "last", places, values)
+        else:
+            indexed.put(plan, places, values)
+
+    def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
+        return tuple(range(2 if self.combine in (None, "sum") else 0, len(metas))), ()
+
+    def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, values, *indices = ctx.inputs
+        picks = self.picks
+        if self.combine in (None, "sum"):
+            dx = put(dy, picks, indices, 0) if ctx.needs[0] and not self.combine else dy
+            return dx, take(dy, picks, indices) if ctx.needs[1] else None
+        if self.combine == "prod":
+            return _product_gradients(x, picks, indices, values, dy)
+        y = self(x, values, *indices)  # ties share the gradient evenly
+        x_wins, values_win = x == y, (take(y, picks, indices) == values).to(dy.dtype)
+        share = dy / put(x_wins.to(dy.dtype), picks, indices, values_win, "sum")
+        return share * x_wins, take(share, picks, indices) * values_win
+
+
+def _product_gradients(
+    x: Tensor, picks: Picks, indices: Sequence[Tensor], values: Any, dy: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    dx = put(dy, picks, indices, values, "prod")
+    if not isinstance(values, Tensor):
+        return dx, None
+    # The product of the other factors, without dividing by zero.
+    is_zero = (values == 0).to(dy.dtype)
+    zeros = take(put(filled(x._meta.new(), 0), picks, indices, is_zero, "sum"), picks, indices)
+    product = take(put(x * dy, picks, indices, values + is_zero, "prod"), picks, indices)
+    return dx, (product / (values + is_zero)).masked_fill(zeros > is_zero, 0)
+
+
+class PutInPlace(Put):
+    writes = (0,)
+
+    def infer(self, x: Meta, values: Meta, *indices: Meta) -> tuple[()]:
+        super().infer(x, values, *indices)
+        return ()
+
+    def plan(self, plan: Plan, x: Buffer, values: Buffer, *indices: Buffer) -> None:
+        self.write(plan, x, values, indices)
+
+
+def take(x: Tensor, picks: Picks, indices: Sequence[Tensor]) -> Tensor:
+    return Take(picks.name, picks)(x, *indices)
+
+
+def _put_attrs(picks: Picks, combine: str | None) -> tuple[str, Picks, str | None, bool]:
+    last_wins = are_deterministic_algorithms_enabled() and not (combine or picks.distinct)
+    return picks.name, picks, combine, last_wins
+
+
+def put(
+    x: Tensor, picks: Picks, indices: Sequence[Tensor], values: Operand, combine: str | None = None
+) -> Tensor:
+    return Put(*_put_attrs(picks, combine))(x, values, *indices)
+
+
+def put_(
+    x: Tensor, picks: Picks, indices: Sequence[Tensor], values: Operand, combine: str | None = None
+) -> Tensor:
+    """`put`, into x itself."""
+    operands = [
+        each.clone() if isinstance(each, Tensor) and each._storage is x._storage else each
+        for each in (values, *indices)
+    ]
+    if x.dtype.is_floating_point and is_recorded(x, values):
+        before = x if combine in (None, "sum") else x.clone()  # the gradient will read it
+        return copy_(x, Put(*_put_attrs(picks, combine))(before, *operands))
+    PutInPlace(*_put_attrs(picks, combine))(x, *operands)
+    return x

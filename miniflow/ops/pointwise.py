@@ -1,0 +1,187 @@
+"""Ops that work element by element. Each is a formula; inference, gradient and kernels follow."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from miniflow.base import dtypes
+from miniflow.base.errors import require
+from miniflow.base.meta import Meta, result_dtype
+from miniflow.base.strides import Shape, broadcast_shapes
+from miniflow.core.call import CACHE_SIZE
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr, Policy
+from miniflow.primitives.derivatives import derivative
+from miniflow.primitives.elementwise import elementwise
+from miniflow.primitives.expr import Expr, depends_on_position, load, loads, substitute
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Plan
+
+
+class Pointwise(OpExpr):
+    """The operands broadcast to one shape, which all the outputs have."""
+
+    any_output_strides = True
+
+    def may_overwrite(self, operand: int) -> bool:
+        return True
+
+    def formulas(self, *args: Any, **kwargs: Any) -> tuple[Expr, ...]:
+        """`formulas(self, *operand metas)`: each output, typed, with `load(i)` for operand i."""
+        raise NotImplementedError
+
+    def layout(self, formulas: tuple[Expr, ...], *metas: Meta) -> Meta:
+        """The outputs keep the order in memory of the first operand that is as large as they."""
+        tensors = [meta for meta in metas if not meta.is_number]
+        if not tensors:
+            raise TypeError("expected at least one tensor, got only numbers")
+        shape = broadcast_shapes(*(meta.shape for meta in tensors))
+        whole = [meta for meta in tensors if meta.shape == shape and not meta.has_repeats]
+        if whole and not depends_on_position(formulas):
+            return whole[0].dense()
+        return tensors[0].new(shape)
+
+    def infer(self, *metas: Meta) -> Meta | tuple[Meta, ...]:
+        if None in metas:
+            raise TypeError("expected a tensor or a number, got None")
+        formulas = self.formulas(*metas)
+        layout = self.layout(formulas, *metas)
+        outputs = tuple(layout.dense(formula.dtype) for formula in formulas)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def plan(self, plan: Plan, *buffers: Buffer) -> None:
+        inputs, outputs = buffers[: plan.operand_count], buffers[plan.operand_count :]
+        elementwise(plan, self.formulas(*(buffer.meta for buffer in inputs)), inputs, outputs)
+
+    def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
+        backward = _backward(self, metas, needs, None)
+        return backward.inputs, backward.outputs
+
+    def gradient(self, ctx: Context, *grads: Any) -> Any:
+        given = None if len(grads) == 1 else tuple(grad is not None for grad in grads)
+        program, inputs, outputs, sources = _backward(self, ctx.metas, ctx.needs, given)
+        if program is not None:
+            saved = [ctx.inputs[i] for i in inputs] + [ctx.outputs[i] for i in outputs]
+            computed = program(*(grad for grad in grads if grad is not None), *saved)
+            grads += computed if isinstance(computed, tuple) else (computed,)
+        return [None if source is None else grads[source] for source in sources]
+
+
+class Result(enum.Enum):
+    """How a formula's dtype follows from its operands' common dtype."""
+
+    SAME = enum.auto()
+    NUMERIC = enum.auto()  # the same, and not bool
+    INTEGER = enum.auto()  # the same, and not floating
+    FLOAT = enum.auto()  # integers become the default floating dtype
+    BOOL = enum.auto()
+    FIRST = enum.auto()  # the first operand's, whatever the others are
+
+
+class Formula(Pointwise):
+    """An op given by a Python function from its operands' elements to its outputs'."""
+
+    name: str
+    function: Callable[..., Any]
+    result: Result = Result.FLOAT
+    policy: Policy = Policy.KEEP
+
+    def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
+        dtype = metas[0].dtype if self.result is Result.FIRST else result_dtype(metas)
+        if self.result is Result.FLOAT and not dtype.is_floating_point:
+            dtype = dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT]
+        elif self.result is Result.INTEGER:
+            require(not dtype.is_floating_point, f"expected integers or bools, got {dtype}")
+        elif self.result is Result.NUMERIC:
+            require(dtype is not dtypes.bool_, "expected numbers, got bool tensors")
+        operands = [load(i, meta.dtype) for i, meta in enumerate(metas)]
+        if self.result is Result.BOOL and dtype.is_floating_point:
+            operands = [x.cast(dtype) for x in operands]  # so that tensor(0.1) == 0.1
+        results = self.function(*(x.cast(dtypes.compute_type(dtype)) for x in operands))
+        dtype = dtypes.bool_ if self.result is Result.BOOL else dtype
+        return tuple(y.cast(dtype) for y in (results if isinstance(results, tuple) else [results]))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Program(Pointwise):
+    """Formulas that already have their types: a derivative, or a chain that a graph fused."""
+
+    name: str
+    results: tuple[Expr, ...]
+
+    def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
+        return self.results
+
+
+class Generate(Pointwise):
+    """A new tensor from a function of numbers and of `index()` or `uniform()`."""
+
+    name: str
+    function: Callable[..., Expr]
+    meta: Meta
+
+    def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
+        operands = (load(i, meta.dtype) for i, meta in enumerate(metas))
+        return (self.function(*operands).cast(self.meta.dtype),)
+
+    def layout(self, formulas: tuple[Expr, ...], *metas: Meta) -> Meta:
+        return self.meta
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _Backward(NamedTuple):
+    program: Program | None  # takes the given output gradients, then the saved values
+    inputs: Shape
+    outputs: Shape
+    sources: list[int | None]  # each operand's, among the output gradients and then the results
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _backward(
+    op: Pointwise, metas: tuple[Meta, ...], needs: tuple[bool, ...], given: tuple[bool, ...] | None
+) -> _Backward:
+    """Differentiate an op's formulas into one program for all its operands' gradients."""
+    formulas = op.formulas(*metas)
+    shape, count = op.layout(formulas, *metas).shape, len(metas)
+    # Until renumbering, loads count the operands, then the outputs, then the outputs' gradients.
+    first_seed = count + len(formulas)
+    seeds = {
+        k: load(first_seed + k, y.dtype) for k, y in enumerate(formulas) if not given or given[k]
+    }
+    results: list[Expr] = []
+    sources: list[int | None] = []
+    for i, meta in enumerate(metas):
+        parts = [derivative(formulas[k], load(i, meta.dtype), seed) for k, seed in seeds.items()]
+        terms = [part for part in parts if part is not None and needs[i]]
+        if not terms:
+            sources.append(None)
+        elif (total := sum(terms[1:], terms[0])) in seeds.values():
+            sources.append(total.payload - first_seed)  # passes through, with no kernel
+        else:
+            sources.append(len(formulas) + len(results))
+            results.append(total.cast(meta.dtype if meta.shape == shape else formulas[0].dtype))
+    if not results:
+        return _Backward(None, (), (), sources)
+
+    unrounded = [y.args[0] if y.opcode == "cast" else y for y in formulas]
+    saved_outputs = {
+        value: load(count + k, y.dtype).cast(value.dtype)
+        for k, (value, y) in enumerate(zip(unrounded, formulas))
+        if value.opcode not in ("load", "constant")
+    }
+    finished = substitute(results, saved_outputs)
+    saved = [x for x in loads(finished) if x.payload < first_seed]
+    order = {x: load(position, x.dtype) for position, x in enumerate([*seeds.values(), *saved])}
+    return _Backward(
+        Program(f"{op.name}_grad", substitute(finished, order)),
+        tuple(x.payload for x in saved if x.payload < count),
+        tuple(x.payload - count for x in saved if x.payload >= count),
+        sources,
+    )

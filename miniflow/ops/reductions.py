@@ -1,0 +1,219 @@
+"""Sums, means, products and extremes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.meta import Meta
+from miniflow.base.strides import Shape, integers, wrap_axis
+from miniflow.core.call import CACHE_SIZE
+from miniflow.core.methods import method
+from miniflow.core.modes import autocast_dtype
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import Tensor
+from miniflow.ops.arguments import numpy_keywords
+from miniflow.primitives.reduce import locate, reduce
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Plan
+
+__all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum"]
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class Reduction(OpExpr):
+    axes: Shape
+    keepdim: bool
+
+    def shape(self, x: Meta, keepdim: bool) -> list[int]:
+        kept = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
+        return [size for axis, size in enumerate(kept) if keepdim or axis not in self.axes]
+
+    def count(self, x: Meta) -> int:
+        return math.prod(x.shape[axis] for axis in self.axes)
+
+    def spread(self, y: Tensor, x: Meta) -> Tensor:
+        """A result, or its gradient, repeated along the reduced axes."""
+        return y.reshape(self.shape(x, keepdim=True)).expand(x.shape)
+
+
+class Sum(Reduction):
+    dtype: dtypes.dtype
+
+    def infer(self, x: Meta) -> Meta:
+        return x.new(self.shape(x, self.keepdim), self.dtype)
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        reduce(plan, "sum", y, x, self.axes)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return self.spread(dy.to(ctx.metas[0].dtype), ctx.metas[0])
+
+
+class Mean(Sum):
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        reduce(plan, "sum", y, x, self.axes, divisor=self.count(x.meta))
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return super().gradient(ctx, dy / self.count(ctx.metas[0]))
+
+
+class Prod(Sum):
+    saved_inputs = (0,)
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        reduce(plan, "prod", y, x, self.axes)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        """The product of the other factors, without dividing by zero."""
+        (x,) = ctx.inputs
+        is_zero = x == 0
+        zeros, nonzero = Sum(self.axes, True, dtypes.int64)(is_zero), x + is_zero
+        return (self.spread(dy * self(nonzero), x._meta) / nonzero).masked_fill(zeros > is_zero, 0)
+
+
+class Extreme(Reduction):
+    kind: str  # "max" or "min"
+    saved_inputs = saved_outputs = (0,)
+
+    def infer(self, x: Meta) -> Meta:
+        if not self.count(x):
+            raise IndexError(f"cannot take the {self.kind} along an empty dim of {tuple(x.shape)}")
+        return x.new(self.shape(x, self.keepdim))
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        reduce(plan, self.kind, y, x, self.axes)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        """Ties share the gradient evenly."""
+        (x,), (y,) = ctx.inputs, ctx.outputs
+        hits = (x == self.spread(y, x._meta)) | (x != x)
+        return self.spread(dy / Sum(self.axes, self.keepdim, dy.dtype)(hits), x._meta) * hits
+
+
+class ArgExtreme(Extreme):
+    def infer(self, x: Meta) -> Meta:
+        return super().infer(x).new(dtype=dtypes.int64)
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        locate(plan, self.kind, y, x, min(self.axes, default=0), max(self.axes, default=-1) + 1)
+
+
+def reduced_axes(name: str, dim: Dims, x: Tensor) -> Shape:
+    """The axes that a `dim` argument names. None, and an empty list, mean all."""
+    given = () if dim is None else integers(name, [dim])
+    axes = sorted({wrap_axis(name, axis, x.ndim) for axis in given})
+    if len(axes) < len(given):
+        raise ArgumentError(f"{name}: each dim may appear once, got {given}")
+    return tuple(axes if axes and x.ndim else range(x.ndim))
+
+
+def summand(name: str, x: Tensor, dtype: dtypes.dtype | None) -> tuple[Tensor, dtypes.dtype]:
+    """The tensor to add up, and the dtype of the total."""
+    if dtype is None:
+        widens = name != "mean" and x.is_cuda and autocast_dtype(x.device)
+        return x, dtypes.compute_type(x.dtype) if widens or not x.is_floating_point() else x.dtype
+    dtype = dtypes.checked_dtype(name, dtype, x.dtype)
+    return x if dtypes.promote_types(x.dtype, dtype) is dtype else x.to(dtype), dtype
+
+
+@method
+@numpy_keywords
+def sum(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
+) -> Tensor:
+    """The sum over `dim`, or over everything. Integers and bools add up in int64."""
+    input, dtype = summand("sum", input, dtype)
+    return Sum(reduced_axes("sum", dim, input), bool(keepdim), dtype)(input)
+
+
+@method
+@numpy_keywords
+def mean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
+) -> Tensor:
+    """The mean over `dim`, or over everything."""
+    require((dtype or input.dtype).is_floating_point, f"mean: expected floats, got {input.dtype}")
+    input, dtype = summand("mean", input, dtype)
+    return Mean(reduced_axes("mean", dim, input), bool(keepdim), dtype)(input)
+
+
+@method
+@numpy_keywords
+def prod(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
+) -> Tensor:
+    """The product over `dim`, or over everything."""
+    input, dtype = summand("prod", input, dtype)
+    return Prod(reduced_axes("prod", dim, input), bool(keepdim), dtype)(input)
+
+
+def _logical(name: str, op: type[Sum], x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    result = op(reduced_axes(name, dim, x), bool(keepdim), dtypes.bool_)(x.bool())
+    return result.byte() if x.dtype is dtypes.uint8 else result
+
+
+@method
+@numpy_keywords
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element over `dim` is not zero."""
+    return _logical("any", Sum, input, dim, keepdim)
+
+
+@method
+@numpy_keywords
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element over `dim` is zero."""
+    return _logical("all", Prod, input, dim, keepdim)
+
+
+@method
+@numpy_keywords
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest values over `dim`."""
+    return Extreme(reduced_axes("amax", dim, input), bool(keepdim), "max")(input)
+
+
+@method
+@numpy_keywords
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest values over `dim`."""
+    return Extreme(reduced_axes("amin", dim, input), bool(keepdim), "min")(input)
+
+
+def _position(kind: str, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    axes = reduced_axes(f"arg{kind}", None if dim is None else [dim], x)
+    return ArgExtreme(axes, bool(keepdim), kind)(x)
+
+
+@method
+@numpy_keywords
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the largest value along `dim`, or in the flattened tensor."""
+    return _position("max", input, dim, keepdim)
+
+
+@method
+@numpy_keywords
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first position of the smallest value along `dim`, or in the flattened tensor."""
+    return _position("min", input, dim, keepdim)
+
+
+def sum_to(x: Tensor, shape: Shape, dtype: dtypes.dtype) -> Tensor:
+    """Undo broadcasting: sum over the axes that `shape` lacks or holds once."""
+    total = _sum_expr(x._meta.shape, shape, dtype)(x)
+    return total if total._meta.shape == shape else total.view(shape)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _sum_expr(full: Shape, shape: Shape, dtype: dtypes.dtype) -> Sum:
+    added = len(full) - len(shape)
+    axes = tuple(i for i, size in enumerate(full) if i < added or shape[i - added] != size)
+    return Sum(axes, len(axes) != added, dtype)

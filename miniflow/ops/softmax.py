@@ -1,0 +1,86 @@
+"""Softmax and log-softmax."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from miniflow.base import dtypes
+from miniflow.base.errors import require
+from miniflow.base.meta import Meta
+from miniflow.base.strides import wrap_axis
+from miniflow.core.methods import method
+from miniflow.core.modes import autocast_dtype, is_grad_enabled
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr
+from miniflow.core.tensor import Tensor
+from miniflow.ops.arguments import numpy_keywords, require_tensor
+from miniflow.primitives import softmax as planner
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Plan
+
+__all__ = ["log_softmax", "softmax"]
+
+
+class Softmax(OpExpr):
+    axis: int
+    dtype: dtypes.dtype  # of the result: that of x, or a wider one
+
+    is_log: ClassVar[bool] = False
+    saved_outputs = (0,)
+
+    def infer(self, x: Meta) -> Meta:
+        require(self.dtype.is_floating_point, f"expected floats, got {self.dtype}")
+        return x.new(dtype=self.dtype)
+
+    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
+        planner.softmax(plan, y, x, self.axis, self.is_log)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        expr = SoftmaxGrad(self.axis, self.is_log, ctx.gradient_dtype(0))
+        # Under create_graph, plain functors bring the second derivative with them.
+        return (expr.decompose if is_grad_enabled() else expr)(dy, *ctx.outputs)
+
+
+class LogSoftmax(Softmax):
+    is_log = True
+
+
+class SoftmaxGrad(OpExpr):
+    axis: int
+    is_log: bool
+    dtype: dtypes.dtype
+
+    def infer(self, dy: Meta, y: Meta) -> Meta:
+        return y.new(dtype=self.dtype)
+
+    def plan(self, plan: Plan, dy: Buffer, y: Buffer, dx: Buffer) -> None:
+        planner.softmax_grad(plan, dx, dy, y, self.axis, self.is_log)
+
+    def decompose(self, dy: Tensor, y: Tensor) -> Tensor:
+        dy, y = (each.to(dtypes.compute_type(y.dtype)) for each in (dy, y))
+        if self.is_log:
+            return (dy - y.exp() * dy.sum(self.axis, keepdim=True)).to(self.dtype)
+        return (y * (dy - (dy * y).sum(self.axis, keepdim=True))).to(self.dtype)
+
+
+def _along(op: type[Softmax], x: Tensor, dim: int, dtype: dtypes.dtype | None) -> Tensor:
+    require_tensor(op.name, x)
+    widens = x.is_cuda and x.dtype in dtypes.HALF_FLOATS and autocast_dtype(x.device)
+    dtype = dtypes.checked_dtype(op.name, dtype, dtypes.float32 if widens else x.dtype)
+    if not x.dtype.is_floating_point or dtypes.promote_types(x.dtype, dtype) is not dtype:
+        x = x.to(dtype)
+    return op(wrap_axis(op.name, dim, x.ndim), dtype)(x)
+
+
+@method
+@numpy_keywords
+def softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
+    """exp(input) / sum(exp(input)) along `dim`, after a cast to `dtype` if that is given."""
+    return _along(Softmax, input, dim, dtype)
+
+
+@method
+@numpy_keywords
+def log_softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
+    """log(softmax(input, dim)), accurate even where the softmax rounds to zero."""
+    return _along(LogSoftmax, input, dim, dtype)

@@ -1,0 +1,437 @@
+"""Ops that give another look at the same memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.meta import Meta
+from miniflow.base.strides import (
+    Shape,
+    Strides,
+    broadcast_strides,
+    integers,
+    reshape_strides,
+    wrap_axis,
+)
+from miniflow.core.call import CACHE_SIZE
+from miniflow.core.methods import attach, method
+from miniflow.core.modes import switched
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr, Policy, ViewOp, Window
+from miniflow.core.tensor import Tensor, wrap
+from miniflow.ops.arguments import numpy_keywords
+from miniflow.ops.creation import arange, filled
+from miniflow.primitives.elementwise import copy
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.plan import Plan
+
+__all__ = [
+    "cat", "chunk", "flatten", "narrow", "permute", "reshape", "select", "split", "squeeze",
+    "stack", "t", "transpose", "unbind", "unsqueeze",
+]  # fmt: skip
+
+
+class View(ViewOp):
+    shape: Shape
+
+    def windows(self, x: Meta) -> Window:
+        strides = reshape_strides(x.shape, x.strides, self.shape)
+        if strides is None:
+            raise ArgumentError(f"{x} cannot be seen as {self.shape} without a copy; use reshape")
+        return self.shape, strides, 0
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return reshape(dy, ctx.metas[0].shape)
+
+
+class Permute(ViewOp):
+    order: Shape
+
+    def windows(self, x: Meta) -> Window:
+        complete = sorted(self.order) == list(range(x.ndim))
+        require(complete, f"expected each of {x.ndim} dims once, got {self.order}")
+        return tuple(x.shape[i] for i in self.order), tuple(x.strides[i] for i in self.order), 0
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return Permute(tuple(map(self.order.index, range(len(self.order)))))(dy)
+
+
+class Expand(ViewOp):
+    sizes: Shape
+
+    def windows(self, x: Meta) -> Window:
+        added = len(self.sizes) - x.ndim
+        kept = [old if new == -1 else new for old, new in zip(x.shape, self.sizes[added:])]
+        fits = added >= 0 and all(old in (1, new) for old, new in zip(x.shape, kept))
+        require(fits, f"only dims of size 1 can grow: {tuple(x.shape)} cannot be {self.sizes}")
+        shape = (*self.sizes[:added], *kept)
+        return shape, broadcast_strides(x.shape, x.strides, shape), 0
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        return dy  # autograd sums over broadcast axes
+
+
+class Region(ViewOp):
+    """Any window: a diagonal, say, or a view found again in its base."""
+
+    shape: Shape
+    strides: Strides
+    offset: int
+
+    def windows(self, x: Meta) -> Window:
+        return self.shape, self.strides, self.offset
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        x = ctx.metas[0]
+        repeated = [i for i, n in enumerate(self.shape) if n > 1 and not self.strides[i]]
+        dy = dy.sum(repeated, keepdim=True) if repeated else dy
+        dx, window = zeros_with_strides(x), self.replace(shape=dy.shape)
+        if _may_overlap(dy.shape, self.strides):
+            span = x.nbytes // x.dtype.itemsize
+            addresses = window(arange(span, device=x.device))
+            Region((span,), (1,), 0)(dx).index_put_((addresses,), dy, accumulate=True)
+        else:
+            window(dx).copy_(dy)
+        return dx
+
+    @staticmethod
+    def of(view: Tensor, base: Tensor) -> Region:
+        offset = (view._offset - base._offset) // view.dtype.itemsize
+        return Region(view.shape, view.stride(), offset)
+
+
+def _may_overlap(shape: Shape, strides: Strides) -> bool:
+    reach = 0
+    for stride, size in sorted(pair for pair in zip(strides, shape) if pair[1] > 1):
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def zeros_with_strides(meta: Meta) -> Tensor:
+    """Zeros with a tensor's very strides, gaps included, so that its regions apply to them."""
+    if meta.is_dense:
+        return filled(meta.dense(), 0)
+    if meta.has_repeats:
+        raise ArgumentError(f"cannot differentiate a write into the expanded tensor {meta}")
+    span = filled(meta.new([meta.nbytes // meta.dtype.itemsize]), 0)
+    return Region(meta.shape, meta.strides, 0)(span)
+
+
+@method
+def _follow_base(view: Tensor) -> None:
+    """Take a view's history from its base again, after a write changed the base's."""
+    base = view._base
+    assert base is not None
+    with switched(grad_enabled=True):
+        fresh = Region.of(view, base)(base)
+    view._edge, view._requires_grad, view._base_edge = fresh._edge, fresh._requires_grad, base._edge
+
+
+class Slice(ViewOp):
+    """`length` elements along an axis, `step` apart."""
+
+    axis: int
+    start: int
+    length: int
+    step: int = 1
+
+    def windows(self, x: Meta) -> Window:
+        shape, strides = list(x.shape), list(x.strides)
+        shape[self.axis] = self.length
+        strides[self.axis] *= self.step
+        return tuple(shape), tuple(strides), self.start * x.strides[self.axis] * (self.length > 0)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        dx = filled(ctx.metas[0].dense(), 0)
+        self(dx).copy_(dy)
+        return dx
+
+
+class Select(Slice):
+    """A slice of one element, without its axis."""
+
+    def windows(self, x: Meta) -> Window:
+        shape, strides, offset = super().windows(x)
+        before, after = slice(self.axis), slice(self.axis + 1, None)
+        return shape[before] + shape[after], strides[before] + strides[after], offset
+
+
+class Split(ViewOp):
+    axis: int
+    sizes: Shape
+
+    def windows(self, x: Meta) -> list[Window]:
+        require(x.ndim, "expected at least one dim, got a 0-d tensor")
+        total = x.shape[self.axis]
+        fits = sum(self.sizes) == total and min(self.sizes, default=0) >= 0
+        require(fits, f"sizes must add up to {total}, got {self.sizes}")
+        starts = itertools.accumulate(self.sizes, initial=0)
+        return [Slice(self.axis, start, n).windows(x) for start, n in zip(starts, self.sizes)]
+
+    def gradient(self, ctx: Context, *grads: Any) -> Tensor:
+        pairs = zip(grads, ctx.call.outputs)
+        parts = [filled(meta.new(), 0) if grad is None and meta else grad for grad, meta in pairs]
+        return Cat(self.axis)(*parts)
+
+
+class Cat(OpExpr):
+    """The inverse of Split, and so its gradient."""
+
+    axis: int
+    policy = Policy.PROMOTE
+    any_output_strides = True
+
+    def infer(self, *parts: Meta) -> Meta:
+        others = {part.shape[: self.axis] + part.shape[self.axis + 1 :] for part in parts}
+        agree = len(others) == 1 and len({part.ndim for part in parts}) == 1
+        shapes = [tuple(part.shape) for part in parts]
+        require(agree, f"shapes must agree except in dim {self.axis}, got {shapes}")
+        require(parts[0].ndim, "expected at least one dim, got 0-d tensors")
+        shape = list(parts[0].shape)
+        shape[self.axis] = sum(part.shape[self.axis] for part in parts)
+        return parts[0].new(shape)
+
+    def plan(self, plan: Plan, *buffers: Buffer) -> None:
+        *parts, whole = buffers
+        starts = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
+        for start, part in zip(starts, parts):
+            copy(plan, whole.narrow(self.axis, start, part.shape[self.axis]), part)
+
+    def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor, ...]:
+        return Split(self.axis, tuple(part.shape[self.axis] for part in ctx.metas))(dy)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _view_expr(name: str, x: Meta, shape: Shape) -> tuple[View, bool]:
+    """The op for `shape` with its -1 filled in, and whether the strides of `x` allow it."""
+    known = math.prod(size for size in shape if size != -1)
+    full = tuple(x.numel // known if size == -1 and known else size for size in shape)
+    valid = shape.count(-1) <= 1 and min(full, default=0) >= 0 and math.prod(full) == x.numel
+    require(valid, f"{name}: shape {shape} is invalid for {x.numel} elements")
+    return View(full), reshape_strides(x.shape, x.strides, full) is not None
+
+
+def _reinterpreted(x: Tensor, dtype: dtypes.dtype) -> Tensor:
+    if dtype is x.dtype:
+        return view(x, x.shape)
+    old, new = x.dtype.itemsize, dtype.itemsize
+    shape, strides = tuple(x.shape), x.stride()
+    if old != new:  # the last dim takes up the difference
+        spans = [count * old for count in (*shape[-1:], *strides[:-1], x.storage_offset())]
+        fits = x.ndim and strides[-1] == 1 and not any(span % new for span in spans)
+        require(fits, f"view: the rows of {x._meta} must be dense, and whole elements of {dtype}")
+        length, *outer, _ = (span // new for span in spans)
+        shape, strides = (*shape[:-1], length), (*outer, 1)
+    return wrap(x._storage, Meta(shape, dtype, x.device, strides, x._meta.aligned), x._offset)
+
+
+@method
+def view(
+    input: Tensor, *shape: Any, size: Sequence[int] | None = None, dtype: dtypes.dtype | None = None
+) -> Tensor:
+    """The same elements in another shape, one size of which may be -1. Never copies.
+
+    Given a dtype instead, the same bits as elements of that dtype.
+    """
+    if dtype or (len(shape) == 1 and isinstance(shape[0], dtypes.dtype)):
+        return _reinterpreted(input, dtype or shape[0])
+    shape = shape if size is None else (*shape, size)
+    return _view_expr("view", input._meta, integers("view", shape))[0](input)
+
+
+@method
+def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """Like `view`, but copies where the strides allow no view."""
+    wanted = integers("reshape", sizes if shape is None else (*sizes, shape))
+    expr, is_viewable = _view_expr("reshape", input._meta, wanted)
+    return expr(input if is_viewable else input.contiguous())
+
+
+@method
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`view`, in the shape of `other`."""
+    return view(input, other.shape)
+
+
+@method
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape`, to the shape of `other`."""
+    return reshape(input, other.shape)
+
+
+@method
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the dims from `start_dim` to `end_dim`."""
+    start, end = (wrap_axis("flatten", dim, input.ndim) for dim in (start_dim, end_dim))
+    require(start <= end, "flatten: start_dim must not come after end_dim")
+    shape = input.shape
+    return reshape(input, *shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+
+
+@method
+@numpy_keywords
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Insert a dim of size 1."""
+    axis = wrap_axis("unsqueeze", dim, input.ndim + 1)
+    return View((*input.shape[:axis], 1, *input.shape[axis:]))(input)
+
+
+@method
+@numpy_keywords
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    """Drop the dims of size 1, or those among `dim`."""
+    dims = range(input.ndim) if dim is None else integers("squeeze", [dim])
+    axes = {wrap_axis("squeeze", each, input.ndim) for each in dims}
+    return View(tuple(n for i, n in enumerate(input.shape) if n != 1 or i not in axes))(input)
+
+
+@method
+def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """Reorder the dims."""
+    given = integers("permute", order if dims is None else (*order, dims))
+    return Permute(tuple(wrap_axis("permute", dim, input.ndim) for dim in given))(input)
+
+
+@functools.lru_cache(CACHE_SIZE, typed=True)
+def _swap_expr(ndim: int, dim0: int, dim1: int) -> Permute:
+    first, second = (wrap_axis("transpose", dim, ndim) for dim in (dim0, dim1))
+    return Permute(tuple({first: second, second: first}.get(i, i) for i in range(ndim)))
+
+
+@method
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swap two dims."""
+    return _swap_expr(input.ndim, dim0, dim1)(input)
+
+
+@method
+def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix."""
+    if input.ndim > 2:
+        raise ArgumentError(f"t: expected at most 2 dims, got shape {tuple(input.shape)}")
+    return transpose(input, 0, -1)
+
+
+def _reversed_dims(input: Tensor) -> Tensor:
+    return Permute(tuple(reversed(range(input.ndim))))(input)
+
+
+def _last_dims_swapped(input: Tensor) -> Tensor:
+    return transpose(input, -2, -1)
+
+
+attach("T", property(_reversed_dims))
+attach("mT", property(_last_dims_swapped))
+
+
+@method
+def expand(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
+    """Repeat dims of size 1, and add leading ones, without copying. A size of -1 is kept."""
+    return Expand(integers("expand", sizes if size is None else (*sizes, size)))(input)
+
+
+@method
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """`expand`, to the shape of `other`."""
+    return expand(input, other.shape)
+
+
+def existing_axis(name: str, dim: int, x: Tensor) -> int:
+    if not x.ndim:
+        raise IndexError(f"{name}: expected at least one dim, got a 0-d tensor")
+    return wrap_axis(name, dim, x.ndim)
+
+
+@method
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` elements along `dim`, from `start`."""
+    axis = existing_axis("narrow", dim, input)
+    start, length, size = operator.index(start), operator.index(length), input.shape[axis]
+    first = start + size * (start < 0)
+    if not 0 <= first <= first + length <= size:
+        raise ArgumentError(f"narrow: {length} elements from {start} do not fit in {size}")
+    return Slice(axis, first, length)(input)
+
+
+@method
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """The slice at `index` along `dim`, without that dim."""
+    axis, index = existing_axis("select", dim, input), operator.index(index)
+    size = input.shape[axis]
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of range for dim {axis} of size {size}")
+    return Select(axis, index % size, 1, 1)(input)
+
+
+def split(
+    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
+    return _split(tensor, split_size_or_sections, dim)
+
+
+def _split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
+    axis = existing_axis("split", dim, input)
+    if isinstance(split_size, Sequence):
+        return Split(axis, integers("split", [split_size]))(input)
+    total, size = input.shape[axis], operator.index(split_size)
+    if size < (total > 0):
+        raise ArgumentError(f"split: the size must be positive, got {size}")
+    sizes = tuple(min(size, total - start) for start in range(0, total, size or 1))
+    return Split(axis, sizes or (0,))(input)
+
+
+attach("split", _split)  # PyTorch's method and function name the size differently
+
+
+@method
+@numpy_keywords
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """At most `chunks` pieces of equal size along `dim`, with a shorter last one."""
+    require(chunks > 0, f"chunk: the count must be positive, got {chunks}")
+    total = input.shape[existing_axis("chunk", dim, input)]
+    return split(input, -(-total // chunks) or [0] * chunks, dim)
+
+
+@method
+@numpy_keywords
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Every slice along `dim`, without that dim."""
+    axis = existing_axis("unbind", dim, input)
+    return tuple(squeeze(part, axis) for part in Split(axis, (1,) * input.shape[axis])(input))
+
+
+def _tensor_list(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(tensors, list | tuple) or not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError(f"{name}: expected a list or tuple of tensors")
+    require(tensors, f"{name}: expected at least one tensor, got none")
+    return tensors
+
+
+@numpy_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along a dim. As in PyTorch, one of shape (0,) fits beside any."""
+    parts = [x for x in _tensor_list("cat", tensors) if x.shape != (0,)] or tensors
+    joined = Cat(wrap_axis("cat", dim, parts[0].ndim))(*parts)
+    if len(parts) < len(tensors):  # those left out still have a say in the dtype
+        return joined.to(functools.reduce(dtypes.promote_types, (x.dtype for x in tensors)))
+    return joined
+
+
+@numpy_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new dim."""
+    shapes = [tuple(x.shape) for x in _tensor_list("stack", tensors)]
+    require(len(set(shapes)) == 1, f"stack: shapes must be equal, got {shapes}")
+    axis = wrap_axis("stack", dim, len(shapes[0]) + 1)
+    return Cat(axis)(*(unsqueeze(x, axis) for x in tensors))
