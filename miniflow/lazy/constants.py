@@ -1,0 +1,59 @@
+"""Works out, at compile time, the values that are the same in every replay."""
+
+from __future__ import annotations
+
+from miniflow.core.live import Live
+from miniflow.core.modes import switched
+from miniflow.core.tensor import wrap
+from miniflow.lazy.ir import Boundary, Instruction, Ref, Value
+from miniflow.runtime.storage import Storage
+
+
+def may_be_constant(instruction: Instruction) -> bool:
+    """Whether its results are constants if its tensor operands are."""
+    is_live = any(isinstance(x, Live) for x in instruction.operands)
+    writes_state = any(value.home for value in instruction.written.values())
+    looks_outside = isinstance(instruction.expr, Boundary) or instruction.expr.is_collective
+    return not (is_live or writes_state or looks_outside)
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self._known: dict[Value, Storage] = {}
+
+    def storage_of(self, value: Value) -> Storage | None:
+        """Memory that holds the value, or None if a replay could change it."""
+        pending = [value]
+        while pending:
+            wanted = pending[-1]
+            if wanted.is_literal and wanted.home:
+                self._known[wanted] = wanted.home
+            if wanted in self._known:
+                pending.pop()
+            elif wanted.producer is None or not may_be_constant(wanted.producer):
+                return None
+            else:
+                wanted.producer.refresh()
+                missing = [x for x in wanted.producer.reads() if x not in self._known]
+                pending += missing
+                if not missing:
+                    self._run(wanted.producer)
+        return self._known[value]
+
+    def _run(self, instruction: Instruction) -> None:
+        with switched(tracer=None, grad_enabled=False, autocast=(), observers=()):
+            operands = []
+            for i, x in enumerate(instruction.operands):
+                if isinstance(x, Ref):
+                    storage = self._known[x.value]
+                    if i in instruction.written:
+                        storage = wrap(storage, x.value.whole().meta).clone()._storage
+                        storage = self._known.setdefault(instruction.written[i], storage)
+                    x = wrap(storage, x.meta, x.offset)
+                operands.append(x)
+            results = instruction.expr(*operands)
+        for ref, y in zip(
+            instruction.outputs, results if isinstance(results, tuple) else [results]
+        ):
+            if ref:
+                self._known[ref.value] = y._storage

@@ -1,0 +1,1 @@
+"""Passes over the whole traced step. lazy/pipeline.py gives their order."""

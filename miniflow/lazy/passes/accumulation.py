@@ -1,0 +1,51 @@
+"""Folds an addition into the op that made one of its terms: a GEMM's bias, or its beta = 1."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from miniflow.lazy.ir import Instruction, Program, Ref, Value
+from miniflow.lazy.passes.windows import seen_like
+from miniflow.ops.arithmetic import ADD
+
+
+def run(program: Program) -> None:
+    users, roots = program.users(), program.roots()
+    order: dict[Any, int] = {step: position for position, step in enumerate(program.instructions)}
+    overwritten: set[Value] = set()
+    for position, instruction in enumerate(program.instructions):
+        overwritten.update(instruction.operands[i].value for i in instruction.written)
+        if instruction.expr is not ADD or not all(isinstance(x, Ref) for x in instruction.operands):
+            continue
+        # The op moves down to the addition, so take the later one: its operands wait the least.
+        other, term = sorted(
+            instruction.operands, key=lambda x: (x.meta.numel, order.get(x.value.producer, -1))
+        )
+        source = term.value.producer
+        alone = users[term.value] == [instruction] and term.value not in roots
+        if not source or not alone or term.value is other.value:
+            continue
+        if overwritten.isdisjoint(source.reads()) and (new := _fold(instruction, term, other)):
+            program.instructions[position], order[new] = new, position
+
+
+def _fold(addition: Instruction, term: Ref, other: Ref) -> Instruction | None:
+    source: Any = term.value.producer
+    total, expr, operands = addition.outputs[0], source.expr, list(source.operands)
+    if expr.addend_operand is None or source.region is not addition.region:
+        return None
+    alike = term.meta.dtype is other.meta.dtype and term.meta.same_layout(total.meta)
+    if not (alike and term.is_whole and term.meta.numel):
+        return None
+    (made,) = source.outputs
+    is_row = term.same_as(made) and other.meta.shape == made.meta.shape[-1:]
+    if is_row and expr.bias_operand is not None and operands[0].meta.dtype is other.meta.dtype:
+        slot, folded = expr.bias_operand, other
+    elif other.meta.same_layout(term.meta) and (lined_up := seen_like(made, term, other)):
+        slot, folded = expr.addend_operand, lined_up
+    else:
+        return None
+    if operands[slot] is not None:
+        return None
+    operands[slot] = folded
+    return addition.like(expr, operands, [made._replace(value=total.value)])

@@ -1,0 +1,33 @@
+"""Computes now what depends on nothing that changes, such as masks and position numbers."""
+
+from __future__ import annotations
+
+from miniflow.base import devices
+from miniflow.lazy.constants import Evaluator, may_be_constant
+from miniflow.lazy.ir import Program, Value
+from miniflow.ops.convert import Transfer
+
+# A larger constant costs as much to read as to make, and would hold its memory for good.
+_LARGEST = 1 << 20
+
+
+def run(program: Program, largest: int = _LARGEST) -> None:
+    evaluator = Evaluator()
+    constants: set[Value] = set()
+    for instruction in program.instructions:
+        instruction.refresh()
+        known = all(value.is_literal or value in constants for value in instruction.reads())
+        if not (known and may_be_constant(instruction)):
+            continue
+        constants.update(instruction.defines())
+        # A replay cannot read the host's memory, so a constant from there must move now.
+        must = isinstance(instruction.expr, Transfer) and instruction.expr.device is not devices.CPU
+        for value in instruction.defines():
+            if must or value.nbytes <= largest:
+                home = evaluator.storage_of(value)
+                value.successor = Value(value.nbytes, value.dtype, value.device, None, home, True)
+
+
+def move_host_constants(program: Program) -> None:
+    """The part of this pass that cannot be switched off."""
+    run(program, largest=-1)

@@ -1,0 +1,65 @@
+"""Starts each row of a 16-bit temporary on a 16-byte boundary, where a product makes or reads it.
+
+Tensor cores need that, so with an odd vocabulary each product would copy the logits first.
+"""
+
+from __future__ import annotations
+
+from miniflow.base import dtypes
+from miniflow.base.meta import ALIGNMENT, Meta
+from miniflow.lazy.ir import Instruction, Program, Ref
+from miniflow.runtime.plan import round_up
+
+DEVICES = ("cuda",)
+
+
+def run(program: Program) -> None:
+    users, roots = program.users(), program.roots()
+    for instruction in program.instructions:
+        for i, made in enumerate(instruction.outputs):
+            if made and made.value not in roots and _is_ragged(made) and _may_pad(instruction, i):
+                readers = users[made.value]
+                if any(step.expr.wants_aligned_rows for step in (instruction, *readers)):
+                    _pad(instruction, i, readers)
+
+
+def _is_ragged(made: Ref) -> bool:
+    meta = made.meta
+    is_plain = made.is_whole and meta.is_contiguous and meta.dtype in dtypes.HALF_FLOATS
+    is_large = meta.ndim > 1 and meta.numel > meta.shape[-1] > 64  # so that padding adds little
+    return is_plain and is_large and meta.device.type in DEVICES and meta.shape[-1] % 8 != 0
+
+
+def _may_pad(instruction: Instruction, output: int) -> bool:
+    return instruction.expr.any_output_strides or (instruction.expr.any_row_pitch and not output)
+
+
+def _pad(producer: Instruction, output: int, readers: list[Instruction]) -> None:
+    """Unless some reader writes to the value, or looks at it across the ends of rows."""
+    made = producer.outputs[output]
+    width = made.meta.shape[-1]
+    places = [
+        (step, i, _padded(x, width))
+        for step in readers
+        for i, x in enumerate(step.operands)
+        if isinstance(x, Ref) and x.value is made.value
+    ]
+    if all(new and i not in step.written for step, i, new in places):
+        producer.outputs[output] = _padded(made, width)
+        made.value.nbytes = producer.outputs[output].meta.nbytes
+        for step, i, new in places:
+            step.operands[i] = new
+
+
+def _padded(ref: Ref, width: int) -> Ref | None:
+    """The same elements once the rows have moved apart; None if no strides can show them."""
+    meta, pitch = ref.meta, round_up(width, ALIGNMENT // ref.meta.dtype.itemsize)
+    first_row, first_column = divmod(ref.offset // meta.dtype.itemsize, width)
+    steps = [divmod(stride, width) for stride in meta.strides]
+    last_column = first_column + sum((n - 1) * step for n, (_, step) in zip(meta.shape, steps))
+    if last_column >= width or meta.dtype is not ref.value.dtype or not meta.numel:
+        return None
+    offset = (first_row * pitch + first_column) * meta.dtype.itemsize
+    strides = [rows * pitch + columns for rows, columns in steps]
+    aligned = offset % ALIGNMENT == 0
+    return Ref(ref.value, Meta(meta.shape, meta.dtype, meta.device, strides, aligned), offset)

@@ -1,0 +1,46 @@
+"""Activation checkpointing: backward computes a region's values again instead of keeping them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from miniflow.lazy.ir import Instruction, Program, Ref, Value
+
+
+def run(program: Program) -> None:
+    users, roots = program.users(), program.roots()
+    again: dict[Value, Value] = {}
+    kept: list[Instruction] = []
+
+    def is_dropped(value: Value) -> bool:
+        source = value.producer
+        if not source or source.region is None or source.in_backward or source.written:
+            return False
+        leaves = any(u.region is not source.region and not u.in_backward for u in users[value])
+        return not leaves and value not in roots
+
+    def renamed(x: Any) -> Any:
+        is_renamed = isinstance(x, Ref) and x.value in again and is_dropped(x.value)
+        return x._replace(value=again[x.value]) if is_renamed else x
+
+    def recompute(wanted: Value) -> None:
+        pending = [wanted]
+        while pending:
+            source = pending[-1].producer
+            assert source is not None
+            if missing := [x for x in source.reads() if x not in again and is_dropped(x)]:
+                pending += missing
+            elif pending.pop() not in again:
+                outputs = [ref and Ref.fresh(ref.meta) for ref in source.outputs]
+                copy = source.like(source.expr, map(renamed, source.operands), outputs)
+                copy.region, copy.in_backward = None, True
+                again.update(zip(source.defines(), copy.defines()))
+                kept.append(copy)
+
+    for instruction in program.instructions:
+        if instruction.in_backward:
+            for value in filter(is_dropped, instruction.reads()):
+                recompute(value)
+            instruction.operands = list(map(renamed, instruction.operands))
+        kept.append(instruction)
+    program.instructions = kept

@@ -1,0 +1,76 @@
+"""Hand-written tanh-GELU and SiLU, and an activation that gates another tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from miniflow import _C
+from miniflow.lazy.ir import Instruction
+from miniflow.lazy.rewriter import Rewriter, Use, either_order
+from miniflow.ops.activations import gelu, silu
+
+_SCALE = math.sqrt(2 / math.pi)
+_GELU_POLYNOMIAL = [0, _SCALE, 0, 0.044715 * _SCALE]
+
+
+def tanh_gelu(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """0.5 * x * (1 + tanh(a * (x + c * x**3))), with the factors and terms in any order."""
+    if instruction.expr.name != "mul":
+        return False
+    factors = [f for x in rewriter.operands(instruction) for f in x.made_by("mul") or [x]]
+    tensors = [factor for factor in factors if factor.number is None]
+    if math.prod(f.number for f in factors if f.number is not None) != 0.5:
+        return False
+    for x, gate in either_order(tensors):
+        for one, tanh in either_order(gate.made_by("add")):
+            inner = tanh.made_by("tanh")
+            found = _polynomial(inner[0], x) if inner and one.number == 1 else None
+            pairs = itertools.zip_longest(found or [], _GELU_POLYNOMIAL, fillvalue=0)
+            if all(math.isclose(a, b, rel_tol=1e-7) for a, b in pairs):
+                return rewriter.replace(instruction, gelu(x.tensor(), approximate="tanh"))
+    return False
+
+
+def _polynomial(use: Use, x: Use, depth: int = 8) -> list[float] | None:
+    """Its coefficients as a polynomial in x, lowest first; None if it is not one."""
+    if use.number is not None:
+        return [use.number]
+    if use.uncast().same_as(x.uncast()):
+        return [0, 1]
+    source = use.producer("add", "mul", "square", "cube") if depth else None
+    parts = [_polynomial(y, x, depth - 1) for y in use.made_by(source.expr.name)] if source else []
+    known = [part for part in parts if part is not None]
+    if not source or len(known) < len(parts):
+        return None
+    if source.expr.name == "add":
+        return [a + b for a, b in itertools.zip_longest(*known, fillvalue=0)]
+    product = [1.0]
+    for factor in known * {"square": 2, "cube": 3}.get(source.expr.name, 1):
+        grown = [0.0] * (len(product) + len(factor) - 1)
+        for (i, a), (j, b) in itertools.product(enumerate(product), enumerate(factor)):
+            grown[i + j] += a * b
+        product = grown
+    return product
+
+
+def sigmoid_times_itself(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """x * sigmoid(x)."""
+    if instruction.expr.name == "mul":
+        for x, gate in either_order(rewriter.operands(instruction)):
+            if any(x.same_as(inner) for inner in gate.made_by("sigmoid")):
+                return rewriter.replace(instruction, silu(x.tensor()))
+    return False
+
+
+def gated(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """gelu(x, approximate="tanh") * y, or silu(x) * y."""
+    if instruction.expr.name != "mul":
+        return False
+    for gate, y in either_order(rewriter.operands(instruction)):
+        for name, fused in (("fast_gelu", _C.fused_fast_gelu_mul), ("silu", _C.fused_silu_mul)):
+            for x in gate.made_by(name):
+                alike = y.ref and (x.meta.shape, x.meta.dtype) == (y.meta.shape, y.meta.dtype)
+                if alike and x.meta.dtype.is_floating_point:
+                    return rewriter.replace(instruction, fused(x.tensor(), y.tensor()))
+    return False

@@ -1,0 +1,107 @@
+"""softmax(scale * q @ k.T + mask) @ v, with the mask added, or filled in with -inf or nearly.
+
+Dropout between the two products is left alone: the fused op would drop other elements.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from miniflow.base import dtypes
+from miniflow.core.tensor import Tensor
+from miniflow.lazy.ir import Instruction
+from miniflow.lazy.rewriter import Rewriter, Use, either_order
+from miniflow.ops.arithmetic import where
+from miniflow.ops.fused.attention import attention
+from miniflow.ops.matmul import Matmul
+
+_LARGEST_HEAD = 256
+_NEARLY_MINUS_INFINITY = -1e4
+_STEPS = ("matmul", "mul", "div", "add", "masked_fill", "where")
+
+
+def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
+    if instruction.expr is not Matmul() or instruction.operands[2:] != [None, None]:
+        return False
+    weights, v, *_ = rewriter.operands(instruction)
+    softmax: Any = weights.uncast().producer("softmax")
+    if not softmax or softmax.expr.axis != weights.meta.ndim - 1:
+        return False
+
+    scores, scale = rewriter.operands(softmax)[0].uncast(), 1.0
+    added: list[tuple[Use, float]] = []
+    hidden: list[tuple[Use, bool]] = []  # a mask, and the value in it that hides a key
+    fills: list[float] = []
+    while (step := scores.producer(*_STEPS)) and step.expr.name != "matmul":
+        name, operands = step.expr.name, rewriter.operands(step)
+        numbers = [x.constant() for x in operands]
+        if name == "mul" and numbers[0] is not None:
+            operands, numbers = operands[::-1], numbers[::-1]
+        if name in ("mul", "div") and (numbers[1] or 0) > 0:
+            scale *= numbers[1] if name == "mul" else 1 / numbers[1]
+            scores = operands[0]
+        elif name == "masked_fill" and numbers[2] is not None:
+            scores, hidden = operands[0], [*hidden, (operands[1], True)]
+            fills.append(numbers[2] * scale)
+        elif name == "where" and numbers[1:] != [None, None]:
+            fills_true = numbers[1] is not None
+            scores, hidden = operands[1 + fills_true], [*hidden, (operands[0], fills_true)]
+            fills.append(numbers[2 - fills_true] * scale)
+        elif name == "add" and not added and (found := _scores_and_bias(operands)):
+            scores, added = found[0], [(found[1], scale)]
+        else:
+            return False
+        scores = scores.uncast()
+    if not step or step.expr is not Matmul() or step.operands[2:] != [None, None]:
+        return False
+
+    is_finite = any(fill != -math.inf for fill in fills)
+    if is_finite and (added or len(fills) > 1 or not fills[0] <= _NEARLY_MINUS_INFINITY):
+        return False
+
+    q, k, *_ = rewriter.operands(step)
+    alike = {(x.meta.shape[:-2], x.meta.dtype) for x in (q, k, v, weights)}
+    fits = 0 < q.meta.shape[-1] <= _LARGEST_HEAD and 0 < v.meta.shape[-1] <= _LARGEST_HEAD
+    if len(alike) > 1 or not fits or q.meta.ndim > 4 or scores.meta.shape != weights.meta.shape:
+        return False
+    queries, bias = q.tensor(), _bias(added, hidden, q.meta.dtype)
+    if bias is not None:
+        bias = _four_axes(bias).expand(-1, -1, -1, k.meta.shape[-1])
+        if is_finite:  # a row that is filled throughout weighs all keys alike, as a zero query does
+            blind = ~bias.any(-1, keepdim=True)
+            queries, bias = _four_axes(queries).masked_fill(blind, 0), bias | blind
+    heads = (_four_axes(x).transpose(1, 2) for x in (queries, k.tensor().mT, v.tensor()))
+    return rewriter.replace(instruction, attention(*heads, bias=bias, scale=scale).transpose(1, 2))
+
+
+def _scores_and_bias(terms: list[Use]) -> tuple[Use, Use] | None:
+    for scores, bias in either_order(terms):
+        if bias.ref and scores.ref and _leads_to_matmul(scores):
+            return scores, bias
+    return None
+
+
+def _leads_to_matmul(use: Use, depth: int = 4) -> bool:
+    use = use.uncast()
+    inner = use.made_by(*_STEPS) if depth else []
+    return bool(use.producer("matmul")) or any(_leads_to_matmul(x, depth - 1) for x in inner)
+
+
+def _bias(
+    added: list[tuple[Use, float]], hidden: list[tuple[Use, bool]], dtype: dtypes.dtype
+) -> Tensor | None:
+    """One mask for the fused op: additive if any part is, else True where a key is seen."""
+    seen = [~mask.tensor() if hides else mask.tensor() for mask, hides in hidden]
+    if not added:
+        return math.prod(seen[1:], start=seen[0]) if seen else None
+    ((use, scale),) = added
+    bias = use.tensor().to(dtypes.compute_type(dtype))
+    bias = bias if scale == 1 else bias * scale
+    for mask in seen:
+        bias = where(mask, bias, -math.inf)
+    return bias
+
+
+def _four_axes(x: Tensor) -> Tensor:
+    return x.view(*[1] * (4 - x.ndim), *x.shape)

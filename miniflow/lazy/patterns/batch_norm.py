@@ -1,0 +1,60 @@
+"""Has batch norm's kernel take over the residual connection and the ReLU behind it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from miniflow.lazy.ir import Instruction
+from miniflow.lazy.rewriter import Rewriter, Use, either_order
+from miniflow.ops.fused.batch_norm import BatchNorm, TrackStatistics
+
+_RESIDUAL = 3
+
+
+def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """batch_norm(x) + residual."""
+    terms = rewriter.operands(instruction) if instruction.expr.name == "add" else []
+    for y, other in either_order(terms):
+        operands = _norm_operands(y)
+        alike = operands and other.ref and other.meta.new() is y.meta.new()
+        if alike and not operands[_RESIDUAL].ref:
+            operands[_RESIDUAL] = other
+            if _fuse(rewriter, instruction, y, BatchNorm(relu=False), operands):
+                return True
+    return False
+
+
+def relu(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """relu(batch_norm(x)), with or without a residual."""
+    if instruction.expr.name != "relu":
+        return False
+    (y,) = rewriter.operands(instruction)
+    operands = _norm_operands(y)
+    return bool(operands) and _fuse(rewriter, instruction, y, BatchNorm(relu=True), operands)
+
+
+def _norm_operands(y: Use) -> list[Use]:
+    """Those of the norm that made `y`, if it has no ReLU and nothing else reads `y`."""
+    norm = y.producer("batch_norm")
+    is_open = norm and norm.expr is BatchNorm(relu=False) and y.is_only_use
+    return y.made_by("batch_norm") if is_open else []
+
+
+def _fuse(
+    rewriter: Rewriter, last: Instruction, y: Use, fused: BatchNorm, operands: list[Use]
+) -> bool:
+    """The norm moves down to `last`, so the update of its running statistics must follow it."""
+    norm: Any = y.ref.value.producer
+    instructions = rewriter.tracer.program.instructions
+    between = instructions[instructions.index(norm) + 1 :]
+    followers = [step for step in between if norm.outputs[1].value in step.reads()]
+    updated = {value for step in followers for value in step.defines()}
+    if not all(isinstance(step.expr, TrackStatistics) for step in followers):
+        return False
+    if any(not updated.isdisjoint(step.reads()) for step in between):
+        return False
+    result, statistics = fused(*(use.tensor() for use in operands))
+    for step in followers:
+        instructions.remove(step)
+        instructions.append(step)
+    return rewriter.replace(norm, statistics, index=1) and rewriter.replace(last, result)

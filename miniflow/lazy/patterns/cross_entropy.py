@@ -1,0 +1,34 @@
+"""log_softmax, from which one class of each row is gathered, as nll_loss does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from miniflow.lazy.ir import Instruction
+from miniflow.lazy.rewriter import Rewriter
+from miniflow.ops.fused.cross_entropy import cross_entropy_rows
+
+_NO_CLASS = -(2**63)
+
+
+def likelihood(rewriter: Rewriter, instruction: Instruction) -> bool:
+    gather: Any = instruction.expr
+    if gather.name != "gather":
+        return False
+    rows, classes = rewriter.operands(instruction)
+    log_softmax: Any = rows.producer("log_softmax", reshaped=True)
+    if not log_softmax or not rows.is_only_use or not rows.meta.numel:
+        return False
+    (logits,) = rewriter.operands(log_softmax)
+    axes = (*gather.picks.axes, log_softmax.expr.axis)
+    along_rows = axes == (rows.meta.ndim - 1, logits.meta.ndim - 1)
+    one_each = classes.meta.shape == (*rows.meta.shape[:-1], 1)
+    if not (along_rows and one_each and logits.meta.shape[-1] == rows.meta.shape[-1]):
+        return False
+    losses = cross_entropy_rows(
+        logits.tensor().reshape(-1, rows.meta.shape[-1]).to(rows.meta.dtype),
+        classes.tensor().reshape(-1).long(),
+        ignore_index=_NO_CLASS,
+        reduction="none",
+    )
+    return rewriter.replace(instruction, -losses)

@@ -1,0 +1,130 @@
+"""The passes, in order, and the switches that turn them off."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from miniflow.base.errors import require
+from miniflow.lazy.ir import Program
+from miniflow.lazy.passes import (
+    accumulation,
+    channels_last,
+    common_subexpressions,
+    constant_folding,
+    dead_code,
+    elementwise_fusion,
+    loss_with_gradient,
+    packed_outputs,
+    padded_rows,
+    recomputation,
+    running_statistics,
+    safe_writes,
+    weight_shadows,
+)
+from miniflow.lazy.patterns import (
+    activations,
+    around_norms,
+    attention,
+    batch_norm,
+    cross_entropy,
+    norms,
+    rotary,
+)
+from miniflow.lazy.rewriter import Rewriter, Rule
+from miniflow.lazy.verify import verify
+
+# On the forward ops, before they are differentiated: afterwards their intermediates have more
+# readers, and the gradient would be the slow one.
+PATTERNS: dict[str, list[Rule]] = {
+    "user_patterns": [],  # filled by miniflow.extension.pattern
+    "activations": [activations.tanh_gelu, activations.sigmoid_times_itself, activations.gated],
+    "rotary": [rotary.full_width, rotary.half_width],
+    "attention": [attention.plain_attention],
+    "cross_entropy": [cross_entropy.likelihood],
+    "norms": [norms.plain_norm, norms.affine],
+    "residual_norm": [around_norms.residual],
+    "narrow_norm": [around_norms.narrow_result],
+    "batch_norm": [batch_norm.residual, batch_norm.relu],
+}
+
+# On the whole step. A pass without a name is needed for the program to be right.
+PASSES: list[tuple[str | None, Callable[[Program], None]]] = [
+    ("constant_folding", constant_folding.run),
+    (None, constant_folding.move_host_constants),
+    ("common_subexpressions", common_subexpressions.run),
+    ("weight_shadows", weight_shadows.run),
+    ("recomputation", recomputation.run),
+    ("running_statistics", running_statistics.run),
+    ("loss_with_gradient", loss_with_gradient.run),
+    ("accumulation", accumulation.run),
+    ("channels_last", channels_last.run),
+    ("elementwise_fusion", elementwise_fusion.run),
+    ("padded_rows", padded_rows.run),
+    ("packed_outputs", packed_outputs.run),
+    (None, safe_writes.run),
+]
+
+SWITCHES = (
+    *PATTERNS,
+    "dead_code",
+    *(name for name, _ in PASSES if name),
+    "memory_reuse",
+    "overlap",
+    "autotune",
+)
+
+
+def checked_switches(names: Iterable[str]) -> set[str]:
+    unknown = sorted((chosen := set(names)) - set(SWITCHES))
+    require(not unknown, f"the passes are {', '.join(SWITCHES)}; got {unknown}")
+    return chosen
+
+
+def _disabled_by_environment() -> set[str]:
+    return checked_switches(os.environ.get("MINIFLOW_DISABLE_PASSES", "").replace(",", " ").split())
+
+
+@dataclass
+class Options:
+    disabled: set[str] = field(default_factory=_disabled_by_environment)
+    verbosity: int = -1
+    on_stage: Callable[[str, Program], None] | None = None  # sees the program after each pass
+
+    def after(self, stage: str, program: Program) -> None:
+        program.refresh()
+        if os.environ.get("MINIFLOW_VERIFY"):
+            verify(program, stage)
+        if self.verbosity >= 1:
+            print(f"  {stage}: {len(program.instructions)} ops")
+        if self.verbosity >= 3:
+            print(program)
+        if self.on_stage:
+            self.on_stage(stage, program)
+
+
+def find_patterns(rewriter: Rewriter, options: Options) -> None:
+    options.after("traced", rewriter.tracer.program)
+    for name, rules in PATTERNS.items():
+        if rules and name not in options.disabled:
+            for rule in rules:
+                rewriter.apply(rule)
+            options.after(name, rewriter.tracer.program)
+
+
+def optimize(program: Program, options: Options) -> None:
+    def tidy() -> None:
+        program.refresh()
+        if "dead_code" not in options.disabled:
+            dead_code.run(program)
+
+    tidy()
+    options.after("dead_code", program)
+    for name, run in PASSES:
+        if name not in options.disabled:
+            run(program)
+            tidy()
+            if name:
+                options.after(name, program)
+    options.after("final", program)
