@@ -1,0 +1,115 @@
+"""GPUs: whether there are any, their memory, and waiting for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from miniflow.base import devices
+from miniflow.base.errors import ArgumentError, OutOfMemoryError
+from miniflow.cuda import amp
+from miniflow.ops.generator import manual_seed as _manual_seed
+from miniflow.runtime import backend
+from miniflow.runtime.cuda import loader
+
+__all__ = [
+    "OutOfMemoryError",
+    "amp",
+    "current_device",
+    "device_count",
+    "empty_cache",
+    "get_device_capability",
+    "get_device_name",
+    "is_available",
+    "is_bf16_supported",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "memory_allocated",
+    "memory_reserved",
+    "reset_peak_memory_stats",
+    "set_device",
+    "synchronize",
+]
+
+
+def _resolved(device: devices.DeviceLike | None) -> devices.device:
+    resolved = backend.resolve("cuda" if device is None else device)
+    if resolved.type != "cuda":
+        raise ArgumentError(f"expected a cuda device, got {resolved}")
+    return resolved
+
+
+def _backend(device: devices.DeviceLike | None) -> Any:
+    return backend.backend_of(_resolved(device))
+
+
+def device_count() -> int:
+    """The number of GPUs that miniflow can use."""
+    return loader.probe()[0]
+
+
+def is_available() -> bool:
+    """Whether there is a GPU, a driver, and the libraries of the `cuda` extra."""
+    return device_count() > 0
+
+
+def is_bf16_supported() -> bool:
+    """True on every GPU that miniflow runs on."""
+    return is_available()
+
+
+def current_device() -> int:
+    """The index of the GPU that a bare "cuda" means."""
+    return _resolved(None).index or 0
+
+
+def set_device(device: devices.DeviceLike) -> None:
+    """Choose the GPU that a bare "cuda" means, for the whole process."""
+    backend.set_default_gpu(_resolved(device))
+
+
+def get_device_name(device: devices.DeviceLike | None = None) -> str:
+    return _backend(device).name
+
+
+def get_device_capability(device: devices.DeviceLike | None = None) -> tuple[int, int]:
+    return divmod(_backend(device).gpu.capability, 10)
+
+
+def synchronize(device: devices.DeviceLike | None = None) -> None:
+    """Wait for the GPU, and raise any error that a kernel has reported."""
+    _backend(device).synchronize()
+
+
+def memory_allocated(device: devices.DeviceLike | None = None) -> int:
+    """The bytes that tensors, workspaces and graphs' arenas hold."""
+    return _backend(device).allocator.allocated
+
+
+def max_memory_allocated(device: devices.DeviceLike | None = None) -> int:
+    """The peak of `memory_allocated`."""
+    return _backend(device).allocator.peak
+
+
+def memory_reserved(device: devices.DeviceLike | None = None) -> int:
+    """`memory_allocated`, plus the free blocks that the allocator keeps."""
+    return _backend(device).allocator.reserved
+
+
+def reset_peak_memory_stats(device: devices.DeviceLike | None = None) -> None:
+    allocator = _backend(device).allocator
+    allocator.peak = allocator.allocated
+
+
+def empty_cache() -> None:
+    """Give the allocator's free blocks back to the driver."""
+    if is_available():
+        _backend(None).allocator.empty_cache()
+
+
+def manual_seed(seed: int) -> None:
+    """The same as `miniflow.manual_seed`: one generator serves every device."""
+    _manual_seed(seed)
+
+
+manual_seed_all = manual_seed

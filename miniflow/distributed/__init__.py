@@ -1,0 +1,5 @@
+"""Several processes that train one model. `mpiexec` starts them; MPI or NCCL carries tensors."""
+
+from miniflow.distributed.collectives import *
+from miniflow.distributed.group import *
+from miniflow.distributed.transport import *

@@ -1,0 +1,63 @@
+"""Fusion patterns of the user's own, on a small and stable face of lazy/rewriter.py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from miniflow.base.errors import require
+from miniflow.core.tensor import Tensor
+from miniflow.lazy.ir import Instruction, meta_of
+from miniflow.lazy.pipeline import PATTERNS
+from miniflow.lazy.rewriter import Rewriter, Use
+
+
+class Traced:
+    """A tensor or a number in the code that a graph is tracing."""
+
+    def __init__(self, use: Use) -> None:
+        self._use = use
+        self.meta = meta_of(use.operand)
+        """Its shape, dtype and device, as `infer` would get them."""
+        self.number = use.number
+        """Its value if it is a fixed Python number, or else None."""
+
+    def made_by(self, name: str) -> list[Traced]:
+        """The operands of the op that made it, if that op has this name; else an empty list."""
+        return list(map(Traced, self._use.made_by(name)))
+
+    def same_as(self, other: Traced) -> bool:
+        """Whether the two are one tensor."""
+        return self._use.same_as(other._use)
+
+    def tensor(self) -> Any:
+        """Itself, to pass to an op."""
+        return self._use.tensor()
+
+
+Pattern = Callable[[Traced], Tensor | None]
+
+
+def pattern(function: Pattern) -> Pattern:
+    """A decorator. Graphs traced from now on call the function on the result of each forward op.
+
+    It returns None, or an equal tensor that takes that result's place.
+    """
+
+    def rule(rewriter: Rewriter, instruction: Instruction) -> bool:
+        if len(instruction.outputs) != 1 or instruction.written:
+            return False
+        (old,), node = instruction.outputs, instruction.node
+        steps = rewriter.tracer.program.instructions
+        count = len(steps)
+        if (new := function(Traced(Use(rewriter, old, (node, 0) if node else None)))) is None:
+            return False
+        got = new._meta.new() if isinstance(new, Tensor) else type(new).__name__
+        name = getattr(function, "__name__", function)
+        require(got is old.meta.new(), f"the pattern {name} must give {old.meta.new()}, got {got}")
+        read = [rewriter.tracer.ref_of(new).value, *(x for s in steps[count:] for x in s.reads())]
+        require(old.value not in read, f"the pattern {name} must not use the result it replaces")
+        return rewriter.replace(instruction, new)
+
+    PATTERNS["user_patterns"].append(rule)
+    return function

@@ -1,0 +1,82 @@
+"""Resizing and cutting up images, and grids of position embeddings. One dim goes at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from miniflow.base import dtypes
+from miniflow.base.errors import require
+from miniflow.core.tensor import Tensor
+from miniflow.nn.composed.windows import Sizes, Window, check_spatial, patches, per_dim
+from miniflow.ops.arithmetic import where
+from miniflow.ops.creation import arange
+
+__all__ = ["interpolate", "unfold"]
+
+_NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output element its sample lies
+_SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # how many dims each resizes
+
+
+def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
+    """Keys' kernel, for distances up to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
+
+
+def _resized(x: Tensor, axis: int, count: int, step: float, mode: str, corners: bool) -> Tensor:
+    """`count` samples along an axis, `step` elements apart."""
+    last = x.shape[axis] - 1
+    places = arange(count, dtype=dtypes.promote_types(x.dtype, dtypes.float32), device=x.device)
+    if mode in _NEAREST:
+        sources = ((places.float() + _NEAREST[mode]) * step).long()
+        return x.index_select(axis, sources.clamp(max=last))
+    at = places * (last / max(count - 1, 1)) if corners else (places + 0.5) * step - 0.5
+    terms = []
+    for offset in (-1, 0, 1, 2) if mode == "bicubic" else (0, 1):
+        source = at.floor() + offset
+        distance = (at - source).abs().view(-1, *[1] * (x.ndim - axis - 1))
+        weight = _cubic(distance) if mode == "bicubic" else 1 - distance
+        terms.append(weight * x.index_select(axis, source.clamp(0, last).long()))
+    return sum(terms[1:], terms[0])
+
+
+def interpolate(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resize the dims after the batch and the channels, to a size or by a factor."""
+    modes, lengths, ndim = [*_NEAREST, *_SMOOTH], input.shape[2:], input.ndim - 2
+    require(mode in modes, f"interpolate: mode must be one of {modes}, got {mode!r}")
+    require(not antialias, "interpolate: antialias is not supported")
+    fits = 0 < ndim == _SMOOTH.get(mode, ndim) and (mode in _NEAREST or input.is_floating_point())
+    require(fits and all(lengths), f"interpolate: the mode {mode!r} cannot resize {input._meta}")
+    require(mode in _SMOOTH or align_corners is None, f"interpolate: {mode!r} aligns no corners")
+    require((size is None) != (scale_factor is None), "interpolate: give size or scale_factor")
+    if scale_factor is not None:
+        factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * ndim
+        require(len(factors) == ndim, f"interpolate: expected {ndim} factors, got {scale_factor}")
+        size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
+    assert size is not None
+    result = input
+    for i, count in enumerate(per_dim("interpolate: size", size, ndim)):
+        by_size = scale_factor is None or recompute_scale_factor or count == lengths[i]
+        step = lengths[i] / count if by_size else 1 / factors[i]
+        result = _resized(result, 2 + i, count, step, mode, bool(align_corners))
+    return result.to(input.dtype)
+
+
+def unfold(
+    input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
+) -> Tensor:
+    """From (batch, channels, height, width) to (batch, channels * window, places)."""
+    check_spatial("unfold", input, 2)
+    sizes, margins = per_dim("kernel_size", kernel_size, 2), per_dim("padding", padding, 2, 0)
+    strides, dilations = per_dim("stride", stride, 2), per_dim("dilation", dilation, 2)
+    windows = list(map(Window, sizes, strides, dilations, margins, margins))
+    return patches("unfold", input, windows).flatten(-2).flatten(-4, -2)

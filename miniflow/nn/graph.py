@@ -1,0 +1,303 @@
+"""nn.Graph: OneFlow's way into lazy mode."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, cast
+
+from miniflow.base import dtypes
+from miniflow.base.errors import TracingError, require
+from miniflow.base.frames import user_line
+from miniflow.core.modes import autocast, switched, thread
+from miniflow.core.tensor import Tensor
+from miniflow.lazy.compiler import Compiler
+from miniflow.lazy.function import LazyFunction
+from miniflow.lazy.nested import leaves, map_leaves
+from miniflow.lazy.pipeline import Options, checked_switches
+from miniflow.lazy.slots import get, put
+from miniflow.nn.modules.module import Module
+from miniflow.ops.views import cat
+from miniflow.optim import Optimizer
+from miniflow.optim.lr_scheduler import ReduceLROnPlateau
+
+__all__ = ["Graph"]
+
+
+class GraphConfig:
+    """A graph's settings. Changing one takes effect at the next call."""
+
+    def __init__(self, function: LazyFunction) -> None:
+        self._function = function
+        self._amp_dtype: dtypes.dtype | None = None
+        self._accumulation_steps = 1
+
+    def enable_amp(self, mode: bool = True, *, dtype: dtypes.dtype = dtypes.float16) -> None:
+        """Run `build` under autocast. float16 also wants `Graph.set_grad_scaler`."""
+        require(dtype in dtypes.HALF_FLOATS, f"enable_amp: expected a 16-bit dtype, got {dtype}")
+        self._amp_dtype = dtype if mode else None
+        self._function.steps.clear()
+
+    def set_gradient_accumulation_steps(self, value: int) -> None:
+        """Cut each tensor argument into `value` pieces along dim 0, and average their gradients."""
+        require(isinstance(value, int) and value > 0, f"expected a positive count, got {value!r}")
+        self._accumulation_steps = value
+        self._function.steps.clear()
+
+    def enable_passes(self, *names: str, mode: bool = True) -> None:
+        """Turn passes on or, with `mode=False`, off. All are on at first."""
+        options, chosen = self._function.options, checked_switches(names)
+        options.disabled = options.disabled - chosen if mode else options.disabled | chosen
+        self._function.steps.clear()
+
+    def allow_fuse_model_update_ops(self, mode: bool = True) -> None:
+        """The optimizer's kernel also writes the 16-bit weights."""
+        self.enable_passes("weight_shadows", mode=mode)
+
+    enable_fused_model_update_cast = allow_fuse_model_update_ops
+
+    def allow_fuse_add_to_output(self, mode: bool = True) -> None:
+        """An addition folds into the matrix product before it."""
+        self.enable_passes("accumulation", mode=mode)
+
+    def allow_fuse_cast_scale(self, mode: bool = True) -> None:
+        """Casts, scales and all other elementwise chains become single kernels."""
+        self.enable_passes("elementwise_fusion", mode=mode)
+
+
+class Graph:
+    """Subclass it, assign modules, and define `build`. A call replays what `build` does.
+
+    With an optimizer, a call is one whole training step, and `build` calls `loss.backward()`.
+    """
+
+    def __init__(self) -> None:
+        step = functools.partial(Graph._step, cast(Graph, weakref.proxy(self)))  # see __del__
+        self._function = LazyFunction(step, self.name, Options(), differentiable=False)
+        self._optimizers: list[tuple[Optimizer, Any]] = []  # each with its scheduler, or None
+        self._grad_scaler: Any = None
+        self.config = GraphConfig(self._function)
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """Define this. It takes a call's arguments, and runs only when the graph is traced."""
+        raise NotImplementedError(f"{self.name} must define build()")
+
+    def __del__(self) -> None:
+        """Free the arenas now, and not when the cycle collector gets to them."""
+        if "_function" in vars(self):
+            self._function.steps.clear()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_function" and "_function" not in vars(self):
+            raise AttributeError(f"call super().__init__() before assigning {self.name}.{name}")
+        if isinstance(value, Tensor | Optimizer):
+            way = "keep it in a Module" if isinstance(value, Tensor) else "use add_optimizer()"
+            raise AttributeError(f"a {type(value).__name__} cannot be a Graph's attribute: {way}")
+        super().__setattr__(name, value)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def training(self) -> bool:
+        """Whether it has an optimizer."""
+        return bool(self._optimizers)
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._function.steps)
+
+    def add_optimizer(
+        self, optim: Optimizer, *, lr_sch: Any = None, is_sparse: bool = False
+    ) -> None:
+        """Have each call clip, if the param groups ask for that, update, and step the scheduler."""
+        if not isinstance(optim, Optimizer):
+            raise TypeError(f"add_optimizer: expected an Optimizer, got {type(optim).__name__}")
+        require(not is_sparse, "add_optimizer: sparse gradients are not supported")
+        belongs = lr_sch is None or getattr(lr_sch, "optimizer", None) is optim
+        require(belongs, "add_optimizer: lr_sch must be a scheduler of this optimizer")
+        is_plateau = isinstance(lr_sch, ReduceLROnPlateau)
+        require(not is_plateau, "add_optimizer: lr_sch needs a metric, so step it between calls")
+        known = any(optim is added for added, _ in self._optimizers)
+        require(not known, "add_optimizer: this optimizer has been added already")
+        self._optimizers.append((optim, lr_sch))
+
+    def set_grad_scaler(self, grad_scaler: Any = None) -> None:
+        """Scale the loss by an `amp.GradScaler` or `amp.StaticGradScaler`."""
+        if grad_scaler is not None and not hasattr(grad_scaler, "scale"):
+            raise TypeError(f"set_grad_scaler: expected a scaler, got {type(grad_scaler).__name__}")
+        self._grad_scaler = grad_scaler
+
+    def debug(self, v_level: int = -1) -> None:
+        """Print: 0, when and why it is traced; 1, each pass; 2, the ops; 3, those of each pass."""
+        require(v_level in range(-1, 4), f"debug: expected a level from -1 to 3, got {v_level!r}")
+        self._function.options.verbosity = v_level
+
+    def report(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write a web page that shows how a call is compiled: passes, fusions, memory and kernels.
+
+        The call has the arguments given here, or else those of the last call. It is traced and not
+        run, so nothing changes. This needs the `report` extra.
+        """
+        if thread.modes.tracer:
+            raise TracingError("report: cannot be called while a graph is traced")
+        has_call = args or kwargs or self.is_compiled
+        require(has_call, f"report: call {self.name} first, or pass its arguments after the path")
+        from miniflow.report import write_report
+
+        write_report(path, self._function, (args, kwargs) if args or kwargs else None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "_function" not in vars(self):
+            raise AttributeError(f"{self.name}.__init__ must call super().__init__()")
+        if self._optimizers and thread.modes.tracer:
+            raise TracingError(f"{self.name} trains, so it cannot run inside another graph")
+        result = self._function(*args, **kwargs)
+        for _, scheduler in self._optimizers:
+            if scheduler is not None:
+                scheduler.step()
+        return result
+
+    def _step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """All that one call does. This is what is traced."""
+        compiler = cast(Compiler, thread.modes.tracer)
+        compiler.watch(self)
+        compiler.state.add(self.build, self.name)
+        if not self._optimizers:
+            return self._build(args, kwargs)
+        scaler, pieces = self._grad_scaler, self.config._accumulation_steps
+
+        def scale_loss(gradient: Tensor) -> Tensor:
+            gradient = gradient if pieces == 1 else gradient / pieces
+            return gradient if scaler is None else scaler.scale(gradient)
+
+        compiler.owns_grads, compiler.scale_loss = True, scale_loss
+        for optimizer, _ in self._optimizers:
+            compiler.watch(optimizer)
+        results: list[Any] = []
+        with switched(grad_enabled=True):
+            for piece in _cut((args, kwargs), pieces):
+                compiler.accumulates = len(results) + 1 < pieces
+                results.append(self._build(*piece))
+        if not compiler.backward_calls:
+            raise TracingError(f"{self.name} has an optimizer, so build must call loss.backward()")
+        groups = [group for optimizer, _ in self._optimizers for group in optimizer.param_groups]
+        if all(p._grad is None for group in groups for p in group["params"]):
+            raise TracingError(
+                f"{self.name} would train nothing: no parameter of its optimizers has a gradient "
+                "after build. They must be those of the model, and build must not call zero_grad()."
+            )
+        with switched(grad_enabled=False, autocast=()):
+            for optimizer, _ in self._optimizers:
+                if scaler is None:
+                    optimizer._scaled_step(None, skip_non_finite=False)
+                else:
+                    scaler.step(optimizer)
+            if scaler is not None:
+                scaler.update()
+        return results[0] if pieces == 1 else _joined(results)
+
+    def _build(self, args: Any, kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for device_type in ("cpu", "cuda") if self.config._amp_dtype else ():
+                stack.enter_context(autocast(device_type, self.config._amp_dtype))
+            for optimizer, _ in self._optimizers:
+                stack.enter_context(_without_step(optimizer))
+            return self.build(*args, **kwargs)
+
+    def _parts(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {k: x for k, x in vars(self).items() if isinstance(x, Module)}
+        for i, (optimizer, scheduler) in enumerate(self._optimizers):
+            parts |= {f"optimizer.{i}": optimizer, f"lr_sch.{i}": scheduler}
+        parts["grad_scaler.0"] = self._grad_scaler
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> Any:
+        """The state dict of each module, by attribute, and of each optimizer and scheduler."""
+        states = {} if destination is None else destination
+        states.update({name: part.state_dict() for name, part in self._parts().items()})
+        return states
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Load what `state_dict` gave, at any time. Modules' states alone are enough."""
+        parts = self._parts()
+        modules = {name for name, part in parts.items() if isinstance(part, Module)}
+        missing, unknown = modules - state_dict.keys(), state_dict.keys() - parts.keys()
+        complaint = f"missing keys {sorted(missing)}, unexpected keys {sorted(unknown)}"
+        require(not (strict and (missing or unknown)), f"load_state_dict: {complaint}")
+        for name in (name for name in parts if name in state_dict):
+            parts[name].load_state_dict(state_dict[name], *[strict] * (name in modules))
+
+    def __repr__(self) -> str:
+        modules = (f"({k}): {x!r}" for k, x in self._parts().items() if isinstance(x, Module))
+        ops = [str(step.compiled.program) for _, step in self._function.steps[:1]]
+        lines = "\n".join([*modules, *ops]).splitlines()
+        return "\n  ".join([f"{self.name}(", *lines]) + "\n)"
+
+    @staticmethod
+    def trace(function: Callable[..., Any]) -> Graph:
+        """A decorator that makes an inference graph of a function."""
+        name = getattr(function, "__name__", type(function).__name__)
+        return type(name, (Graph,), {"build": staticmethod(function)})()
+
+    @staticmethod
+    def with_dynamic_input_shape(*, size: int = 10, enable_shared: bool = True) -> Any:
+        """A decorator for `__init__` that sets how many traces the graph keeps.
+
+        Every graph takes new shapes, and its traces always share their state.
+        """
+        require(size > 0, f"with_dynamic_input_shape: size must be positive, got {size}")
+
+        def decorate(init: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(init)
+            def with_capacity(self: Graph, *args: Any, **kwargs: Any) -> None:
+                init(self, *args, **kwargs)
+                self._function.capacity = size
+
+            return with_capacity
+
+        return decorate
+
+
+@contextlib.contextmanager
+def _without_step(optimizer: Optimizer) -> Iterator[None]:
+    """A loop pasted into `build` would otherwise update twice in each call."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise TracingError(f"the graph steps its optimizers itself, so remove\n  {user_line()}")
+
+    own = get(vars(optimizer), "step")
+    put(vars(optimizer), "step", refuse)
+    try:
+        yield
+    finally:
+        put(vars(optimizer), "step", own)
+
+
+def _cut(arguments: Any, pieces: int) -> list[Any]:
+    def piece(index: int, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        divides = x.ndim and x.shape[0] % pieces == 0
+        require(divides, f"{pieces} accumulation steps must divide dim 0, got {tuple(x.shape)}")
+        return x.narrow(0, index * len(x) // pieces, len(x) // pieces)
+
+    if pieces == 1:
+        return [arguments]
+    return [map_leaves(functools.partial(piece, index), arguments) for index in range(pieces)]
+
+
+def _joined(results: list[Any]) -> Any:
+    columns = zip(*map(leaves, results))
+
+    def join(first: Any) -> Any:
+        parts = next(columns)
+        if not isinstance(first, Tensor):
+            return first
+        return cat([(x if x.ndim else x.view(1)).detach() for x in parts])
+
+    return map_leaves(join, results[0])

@@ -1,0 +1,108 @@
+"""Data parallelism: each rank has the whole model and a part of the batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from miniflow.autograd.start import listeners
+from miniflow.base import devices
+from miniflow.base.errors import require
+from miniflow.core.modes import is_grad_enabled, thread
+from miniflow.core.tensor import Tensor
+from miniflow.distributed.buckets import Averaging, hand_out
+from miniflow.distributed.group import communicator
+from miniflow.distributed.ops import has_peers
+from miniflow.lazy.nested import map_leaves
+from miniflow.nn.modules.module import Module
+from miniflow.runtime.backend import resolve
+
+__all__ = ["DistributedDataParallel"]
+
+
+class DistributedDataParallel(Module):
+    """Starts all ranks from rank 0's weights, and has each backward average their gradients.
+
+    Eager mode always finds unused parameters. In a graph, ranks may use different ones only with
+    `find_unused_parameters`, and those that no rank uses then get a gradient of zero.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Sequence[devices.DeviceLike] | None = None,
+        *,
+        broadcast_buffers: bool = True,
+        bucket_cap_mb: float = 25,
+        find_unused_parameters: bool = False,
+    ) -> None:
+        super().__init__()
+        communicator("DistributedDataParallel")
+        require(bucket_cap_mb > 0, f"bucket_cap_mb must be positive, got {bucket_cap_mb}")
+        places = {parameter.device for parameter in module.parameters()}
+        require(
+            not device_ids or [resolve(each) for each in device_ids] == list(places),
+            f"DistributedDataParallel: device_ids must name the module's one GPU, got {device_ids} "
+            f"for a module on {' and '.join(sorted(map(str, places)))}",
+        )
+        self.module, self.broadcast_buffers = module, broadcast_buffers
+        self.find_unused_parameters = find_unused_parameters
+        self.require_backward_grad_sync = self._expects_average = True
+        self._device = resolve(device_ids[0]) if device_ids else None
+        self._bucket_bytes = bucket_cap_mb * 2**20
+        self._averaging: Averaging | None = None  # during a backward
+        self._is_alone = not any(map(has_peers, places | {devices.CPU}))
+        if not self._is_alone:
+            hand_out([*module.parameters(), *self._shared_buffers()], self._bucket_bytes)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._device:
+            args, kwargs = map_leaves(self._moved, (args, kwargs))
+        if is_grad_enabled() and not self._is_alone:
+            self._expects_average = self.require_backward_grad_sync
+            listeners.update(dict.fromkeys(map(id, self.module.parameters()), self))
+        return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The gradients of a forward in this block add up on each rank, until one outside it."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def _moved(self, x: Any) -> Any:
+        return x.to(self._device) if isinstance(x, Tensor) else x
+
+    def _shared_buffers(self) -> list[Tensor]:
+        return list(self.module.buffers()) if self.broadcast_buffers else []
+
+    def _gradient_ready(self, parameter: Tensor, ending: contextlib.ExitStack) -> None:
+        tracer: Any = thread.modes.tracer
+        if tracer:
+            tracer.watch(self)
+        if not self._expects_average or (tracer and tracer.accumulates):
+            return
+        if self._averaging is None:
+            trained = [x for x in self.module.parameters() if x.requires_grad]
+            if not any(x is parameter for x in trained):  # it has the id of one that is gone
+                return
+            self._averaging = Averaging(trained, self._bucket_bytes, self.find_unused_parameters)
+            ending.enter_context(self._finishing(self._averaging))
+        self._averaging.add(parameter)
+
+    @contextlib.contextmanager
+    def _finishing(self, averaging: Averaging) -> Iterator[None]:
+        try:
+            yield
+            averaging.finish()
+        finally:
+            self._averaging = None
+            averaging.abandon()
+        # A backward that is still to come may have saved a constant buffer, which stays the same.
+        versions = [(x._storage, x._storage.version) for x in self._shared_buffers()]
+        hand_out(self._shared_buffers(), self._bucket_bytes)
+        for storage, version in versions:
+            storage.version = version

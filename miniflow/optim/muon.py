@@ -1,0 +1,83 @@
+"""Muon: momentum, made nearly orthogonal before it is applied."""
+
+from __future__ import annotations
+
+import math
+
+from miniflow.base.errors import ArgumentError, require
+from miniflow.core.tensor import Tensor
+from miniflow.ops.tensor_lists import total_norm
+from miniflow.optim.builtin import BuiltinOptimizer, check_settings, move_towards
+from miniflow.optim.optimizer import Group, ParamsT
+
+__all__ = ["Muon"]
+
+
+class Muon(BuiltinOptimizer):
+    """For the matrices of hidden layers; give the other parameters to AdamW.
+
+    `adjust_lr_fn` scales the rate by each matrix's shape: "original", the default, by
+    sqrt(max(1, rows / columns)), and "match_rms_adamw" by 0.2 sqrt(max(rows, columns)).
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        check_settings("Muon", lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps)
+        known = (None, "original", "match_rms_adamw")
+        require(adjust_lr_fn in known, f"Muon: adjust_lr_fn must be in {known}, got {adjust_lr_fn}")
+        require(len(ns_coefficients) == 3, f"Muon: expected 3 coefficients, got {ns_coefficients}")
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if others := [tuple(p.shape) for p in param_group["params"] if p.ndim != 2]:
+            self.param_groups.pop()
+            raise ArgumentError(f"Muon: parameters must be 2D, got the shape {others[0]}")
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",)
+
+    def _update_one(self, group: Group, p: Tensor, grad: Tensor, state: dict[str, Tensor]) -> None:
+        update = move_towards(state["momentum_buffer"], grad, group["momentum"])
+        if group["nesterov"]:
+            update = grad.add(update - grad, alpha=group["momentum"])
+        rows, columns = p.shape
+        if group["adjust_lr_fn"] == "match_rms_adamw":
+            gain = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            gain = math.sqrt(max(1, rows / max(columns, 1)))
+        p.mul_(1 - group["lr"] * group["weight_decay"])
+        p.sub_(_orthogonalized(update, group), alpha=group["lr"] * gain)
+
+
+def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
+    """Newton-Schulz steps in bfloat16, which push every singular value towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:  # so that the Gram matrix is the smaller one
+        return _orthogonalized(matrix.t(), group).t()
+    a, b, c = group["ns_coefficients"]
+    x = matrix.bfloat16()
+    x = x / total_norm([x], 2).maximum(group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.t()
+        x = ((gram * b).add(gram @ gram, alpha=c) @ x).add(x, alpha=a)
+    return x

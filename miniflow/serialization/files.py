@@ -1,0 +1,185 @@
+"""Reading safetensors files, with errors that say what a bad file is, and writing them safely."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import stat
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError
+from miniflow.core.tensor import Tensor
+from miniflow.ops.creation import empty
+from miniflow.ops.host import from_numpy, numpy_dtype
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+Array: TypeAlias = np.ndarray[Any, Any]
+
+# The format's dtype names, and NumPy's.
+DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
+
+
+class SafetensorsFile(Mapping[str, Tensor]):
+    """The tensors of a safetensors file, by name. Each is read, onto the CPU, when asked for.
+
+    Opening checks the whole header against the file. With `shared`, tensors look into a private
+    mapping of the file instead of being copied, except those that start at an unaligned offset.
+    """
+
+    def __init__(self, file: File, shared: bool = False) -> None:
+        self._shared = shared
+        self._path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
+        self.name = self._path or str(getattr(file, "name", "the stream"))
+        self._bytes = _contents(file, shared)
+        self._entries, self._data_start = self._read_header()
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self._check_offsets()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Tensor:
+        array = self.array(name)
+        if self._shared and array.flags.aligned and array.flags.writeable:
+            return from_numpy(array)
+        copied = empty(array.shape, dtype=self.dtype(name))
+        copied.numpy()[...] = array
+        return copied
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name]["shape"])
+
+    def dtype(self, name: str) -> dtypes.dtype:
+        """Raises, naming the tensor, if miniflow has no such dtype."""
+        stored = self._entries[name]["dtype"]
+        if DTYPES.get(stored) not in dtypes.BY_NAME:
+            raise self.error(f"the tensor {name!r} has the unsupported dtype {stored}")
+        return dtypes.BY_NAME[DTYPES[stored]]
+
+    def array(self, name: str) -> Array:
+        """A look into the file, which may be unaligned and read-only."""
+        entry = self._entries[name]
+        unsigned = entry["dtype"] in ("U16", "U32", "U64")
+        dtype = np.dtype(DTYPES[entry["dtype"]]) if unsigned else numpy_dtype(self.dtype(name))
+        begin, end = (self._data_start + offset for offset in entry["data_offsets"])
+        return np.frombuffer(self._bytes, np.uint8)[begin:end].view(dtype).reshape(entry["shape"])
+
+    def error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"cannot load {self.name}: {problem}")
+
+    def _read_header(self) -> tuple[dict[str, Any], int]:
+        start, size = bytes(self._bytes[:256]), len(self._bytes)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:9] != b"{" or length > _LARGEST_HEADER:
+            raise self.error(_diagnosis(start))
+        if 8 + length > size:
+            raise self.error(f"it is cut short: its header needs {8 + length} bytes, it has {size}")
+        try:
+            return json.loads(bytes(self._bytes[8 : 8 + length]).decode()), 8 + length
+        except (ValueError, RecursionError) as error:
+            raise self.error(f"its header is damaged ({error})") from None
+
+    def _check_offsets(self) -> None:
+        import safetensors  # only loading needs it
+
+        size = len(self._bytes)
+        with contextlib.suppress(TypeError, KeyError, IndexError):  # the library names these
+            ends = [entry["data_offsets"][1] for entry in self._entries.values()]
+            if (needed := self._data_start + max(ends, default=0)) > size:
+                raise self.error(f"it is cut short: its tensors need {needed} bytes, it has {size}")
+        try:
+            if self._path is None or not isinstance(self._bytes, mmap.mmap):
+                safetensors.deserialize(self._bytes)
+            else:
+                safetensors.safe_open(self._path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise self.error(f"its header is damaged ({error})") from None
+
+
+def _contents(file: File, writable: bool) -> mmap.mmap | bytes:
+    if not isinstance(file, str | os.PathLike):
+        if not hasattr(file, "read") or not isinstance(data := file.read(), bytes):
+            raise TypeError(f"expected a path or a binary file, got {type(file).__name__}")
+        return data
+    with open(file, "rb") as opened:
+        if not os.fstat(opened.fileno()).st_size:  # empty, or a pipe
+            return opened.read()
+        return mmap.mmap(
+            opened.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+        )
+
+
+def _diagnosis(start: bytes) -> str:
+    """What a file that is not safetensors probably is, going by its first bytes."""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        return "it is empty"
+    if text.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer and not the data; run `git lfs pull`"
+    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "it is a pickle or a zip archive, as torch.save writes; only safetensors files load"
+    if text.startswith(b"<") and b"\0" not in start:
+        return "it is a web page, probably from a download that failed"
+    if len(start) <= 8:
+        return f"it is cut short: it has only {len(start)} bytes"
+    return f"it is not a safetensors file: it starts with {start[:16]!r}"
+
+
+def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    """Write contiguous arrays. A path holds its old contents or all the new ones, at any moment."""
+    import safetensors.numpy
+
+    if not isinstance(file, str | os.PathLike):
+        if not hasattr(file, "write"):
+            raise TypeError(f"save: expected a path or a binary file, got {type(file).__name__}")
+        file.write(safetensors.numpy.save(arrays, metadata))
+        return
+    path = Path(os.path.realpath(file))  # through a link, and not over it
+    if path.exists() and not path.is_file():  # a rename would replace the device or pipe itself
+        path.write_bytes(safetensors.numpy.save(arrays, metadata))
+        return
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"save: the folder {path.parent} does not exist")
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
+        safetensors.numpy.save_file(arrays, temporary, metadata)
+        _flush(temporary)
+        temporary.chmod(mode)
+        os.replace(temporary, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot save {path}: {error}") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every file system can flush a folder
+        _flush(path.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,3 @@
+"""Data loading and activation checkpointing."""
+
+from miniflow.utils import checkpoint, data, dlpack

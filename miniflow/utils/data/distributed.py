@@ -1,0 +1,49 @@
+"""Deals a dataset out to the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sized
+
+from miniflow.base.errors import require
+from miniflow.distributed import get_rank, get_world_size
+from miniflow.ops.generator import Generator
+from miniflow.ops.random import randperm
+from miniflow.utils.data.sampler import Sampler, batch_count, check_count
+
+__all__ = ["DistributedSampler"]
+
+
+class DistributedSampler(Sampler[int]):
+    """This rank's share of the indices. Call `set_epoch` before each epoch for a new shuffle.
+
+    The shares are equally long: the first few indices come twice, or with `drop_last` the last few
+    are left out.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.num_replicas = count = get_world_size() if num_replicas is None else num_replicas
+        self.rank = rank = get_rank() if rank is None else rank
+        check_count("DistributedSampler", "num_replicas", count)
+        require(0 <= rank < count, f"DistributedSampler: rank must be in [0, {count}), got {rank}")
+        self.dataset, self.shuffle, self.seed, self.drop_last = dataset, shuffle, seed, drop_last
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        count, generator = len(self.dataset), Generator().manual_seed(self.seed + self.epoch)
+        order = randperm(count, generator=generator).tolist() if self.shuffle else range(count)
+        places = range(self.rank, len(self) * self.num_replicas, self.num_replicas)
+        return (order[place % count] for place in places)
+
+    def __len__(self) -> int:
+        return batch_count(len(self.dataset), self.num_replicas, self.drop_last)

@@ -1,0 +1,100 @@
+"""Carries a batch between processes: its tensors in shared memory, and the rest as a pickle.
+
+The memory is a file without a name, so the system frees it however its processes end. It is used
+again and again, which is quicker than fresh pages. The receiver copies the tensors out, so that it
+may keep any number of batches.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import tempfile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from miniflow.base import devices, dtypes
+from miniflow.base.meta import Meta
+from miniflow.core.tensor import Tensor
+from miniflow.ops.creation import Empty
+from miniflow.ops.host import from_numpy, numpy_dtype
+from miniflow.ops.protocols import pinned_empty
+from miniflow.ops.views import stack
+
+
+class Parcel(NamedTuple):
+    structure: bytes
+    sizes: list[int]  # of the arrays, which lie end to end in the shared memory
+
+
+class Rows:
+    """Tensors that arrive stacked: lying end to end in the shared memory does that at no cost."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+
+def stack_on_arrival(tensors: list[Tensor]) -> Rows | Tensor:
+    is_simple = all(_is_plain(x) and tensors[0]._accepts(x) for x in tensors)
+    return Rows(tensors) if is_simple else stack(tensors)
+
+
+def new_memory() -> int:
+    """The descriptor of an empty file, which grows as it is written."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("miniflow-batch")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def pack(batch: Any, memory: int) -> Parcel:
+    structure = io.BytesIO()
+    arrays: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(structure, protocol=5, buffer_callback=arrays.append)
+    pickler.rows = {}
+    pickler.dump(batch)
+    with open(memory, "wb", closefd=False) as file:
+        file.seek(0)
+        sizes = [sum(map(file.write, pickler.rows.get(id(x)) or [x.raw()])) for x in arrays]
+    return Parcel(structure.getvalue(), sizes)
+
+
+def unpack(parcel: Parcel, memory: int, pins: bool) -> Any:
+    metas = [Meta([size], dtypes.uint8, devices.CPU) for size in parcel.sizes]
+    arrays = [(pinned_empty(meta) if pins else Empty(meta)()).numpy().data for meta in metas]
+    with open(memory, "rb", closefd=False) as file:
+        file.seek(0)
+        for array in arrays:
+            file.readinto(array)
+    return pickle.loads(parcel.structure, buffers=arrays)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves the values of plain tensors out of the pickle, as NumPy does for its arrays."""
+
+    rows: dict[int, list[memoryview]]  # by the id of the empty buffer that stands for them
+
+    def reducer_override(self, x: Any) -> Any:
+        if type(x) is Rows:
+            values, first = pickle.PickleBuffer(bytearray()), x.tensors[0]
+            self.rows[id(values)] = list(map(_bytes, x.tensors))
+            return _tensor_over, (values, first.dtype._name, (len(x.tensors), *first.shape))
+        if not _is_plain(x):
+            return NotImplemented
+        values = pickle.PickleBuffer(_bytes(x))
+        attributes = {name: v for name, v in vars(x).items() if name not in Tensor.__annotations__}
+        return _tensor_over, (values, x.dtype._name, tuple(x.shape)), attributes or None
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) is Tensor and not x.is_cuda and not x.requires_grad
+
+
+def _bytes(x: Tensor) -> memoryview:
+    return x.contiguous().numpy().reshape(-1).view(np.uint8).data
+
+
+def _tensor_over(values: memoryview, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    return from_numpy(np.frombuffer(values, numpy_dtype(dtypes.BY_NAME[dtype])).reshape(shape))
