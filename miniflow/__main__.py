@@ -1,0 +1,5 @@
+import sys
+
+from miniflow.cli import main
+
+sys.exit(main())

@@ -1,0 +1,141 @@
+"""From text to batches, through a memory-mapped file of tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import mmap
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import miniflow as flow
+from miniflow import Tensor
+from miniflow.cli.text import find_files, read_pieces
+from miniflow.models.files import FileError, find_folder, replacing
+from miniflow.models.tokenizer import (
+    MAIN_FILE,
+    SIDE_FILES,
+    CharTokenizer,
+    Tokenizer,
+    code_points,
+    read_tokenizer,
+    train_bpe,
+)
+
+IGNORED = -100  # the target that cross_entropy skips
+_MOST_VALIDATION_TOKENS = 1 << 20
+_BPE_SAMPLE = 1 << 24  # characters
+_PIECES_AT_ONCE = 32
+_STEPS_AT_ONCE = 16  # whose batches go to the device in one copy
+
+
+class Text:
+    """Reads the text once, to check it and to learn its size, characters and digest."""
+
+    def __init__(self, paths: list[str], encoding: str | None, run_folder: Path) -> None:
+        self._files, self._encoding = find_files(paths, skip=run_folder), encoding
+        self.name = ", ".join(paths) or "pydoc_data.topics"
+        seen, digest, self.length = np.zeros(sys.maxunicode + 1, bool), hashlib.sha256(), 0
+        for piece in self.pieces("reading"):
+            seen[code_points(piece)] = True
+            digest.update(piece.encode())
+            self.length += len(piece)
+        self.characters = [chr(point) for point in np.flatnonzero(seen)]
+        self.digest = digest.hexdigest()
+
+    def pieces(self, activity: str) -> Iterator[str]:
+        with tqdm(desc=activity, unit=" chars", unit_scale=True, delay=2, leave=False) as bar:
+            for piece in read_pieces(self._files, self._encoding):
+                yield piece
+                bar.update(len(piece))
+
+
+def make_tokenizer(name: str, vocab_size: int | None, text: Text) -> Tokenizer:
+    if name == "char":
+        return CharTokenizer(text.characters)
+    if name == "bpe":
+        stride = max(1, math.ceil(text.length / _BPE_SAMPLE))
+        sample = itertools.islice(text.pieces("learning tokens"), 0, None, stride)
+        return train_bpe(sample, vocab_size or 4096)
+    if tokenizer := read_tokenizer(find_folder(name, MAIN_FILE, *SIDE_FILES)):
+        return tokenizer
+    raise FileError(f"{name}: has no {MAIN_FILE}")
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.min_scalar_type(max(tokenizer.vocab_size - 1, 0))
+
+
+def write_tokens(text: Text, tokenizer: Tokenizer, path: Path) -> None:
+    dtype, pieces = token_type(tokenizer), text.pieces("tokenising")
+    with replacing(path) as partial, partial.open("wb") as file:
+        while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+            try:
+                ids = tokenizer.encode_pieces(group, follows=file.tell() > 0)
+            except ValueError as error:
+                raise FileError(f"{text.name}: {error}") from None
+            file.write(ids.astype(dtype).tobytes())
+
+
+class Corpus:
+    """The last tenth of the tokens is for validation, and the rest for training."""
+
+    def __init__(self, path: Path, dtype: np.dtype[Any], context: int, name: str) -> None:
+        self.count, self.context = path.stat().st_size // dtype.itemsize, context
+        held_out = min(math.ceil(self.count / 10), _MOST_VALIDATION_TOKENS)
+        if min(held_out, self.count - held_out) <= context:
+            needed = max(10 * context + 1, context + 1 + held_out)
+            raise FileError(
+                f"{name}: found {self.count} tokens, and a context of {context} needs {needed}, "
+                "for one window in training and one in validation; add text or lower --context"
+            )
+        with path.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._memory.madvise(mmap.MADV_RANDOM)
+        tokens = np.frombuffer(self._memory, dtype)
+        self.training, self.validation = tokens[:-held_out], tokens[-held_out:]
+
+    def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:
+        """Inputs and targets from random offsets, for step `start` and on.
+
+        They depend on the seed and the step alone, so a resumed run needs no other state.
+        """
+        windows = np.lib.stride_tricks.sliding_window_view(self.training, self.context + 1)
+        first_group, skip = divmod(start, _STEPS_AT_ONCE)
+        for group in itertools.count(first_group):
+            random = np.random.default_rng([seed, group])
+            drawn = windows[random.integers(len(windows), size=(_STEPS_AT_ONCE, size))]
+            if self._memory.size() > 1 << 26:  # or a long run would keep the whole file resident
+                self._memory.madvise(mmap.MADV_DONTNEED)
+            inputs, targets = _on(device, drawn[..., :-1]), _on(device, drawn[..., 1:])
+            yield from ([inputs[i], targets[i]] for i in range(skip, _STEPS_AT_ONCE))
+            skip = 0
+
+    def validation_batches(
+        self, size: int, limit: int | None, device: str
+    ) -> list[tuple[Tensor, Tensor, int]]:
+        """Inputs, targets and the number of targets. With no limit, each token but the first."""
+        count = len(self.validation) - 1
+        batches = math.ceil(count / (size * self.context))
+        padding = (0, batches * size * self.context - count)
+        tokens, shape = self.validation.astype(np.int32), (size, batches, self.context)
+        # Each batch takes windows from all over the split, so a few batches are a fair sample.
+        inputs, targets = (
+            np.pad(part, padding, constant_values=filler).reshape(shape).swapaxes(0, 1)[:limit]
+            for part, filler in ((tokens[:-1], 0), (tokens[1:], IGNORED))
+        )
+        counts = (targets != IGNORED).sum((1, 2)).tolist()
+        return list(zip(_on(device, inputs), _on(device, targets), counts))
+
+
+def _on(device: str, tokens: NDArray[Any]) -> Tensor:
+    """Widened on the device, so that fewer bytes travel."""
+    narrow = tokens.astype(np.uint8 if tokens.dtype == np.uint8 else np.int32, order="C")
+    return flow.from_numpy(narrow).to(device).long()

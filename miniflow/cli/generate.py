@@ -1,0 +1,28 @@
+"""`miniflow generate`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import miniflow as flow
+from miniflow.cli.options import choose_device
+from miniflow.models import T5, Decoder, from_pretrained
+
+
+def generate(args: argparse.Namespace) -> int:
+    model = from_pretrained(args.model, getattr(flow, args.precision), choose_device(args.device))
+    if model.tokenizer is None:
+        raise ValueError(f"{args.model}: has no tokenizer.json")
+    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    print_continuation(model, args.prompt, args.max_new_tokens, **sampling)
+    return 0
+
+
+def print_continuation(model: Decoder | T5, prompt: str, count: int, **sampling: Any) -> None:
+    """Print the prompt, then the new text as it comes."""
+    pieces = model.stream_text(prompt, count, **sampling)
+    print(prompt, end="\n" if isinstance(model, T5) else "", flush=True)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)

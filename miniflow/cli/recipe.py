@@ -1,0 +1,105 @@
+"""The settings of a run: the flags given, then the preset's values or the resumed run's."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import os
+from typing import Any
+
+from miniflow.cli.options import DEFAULT_SEED
+
+# nanoGPT's recipes for Tiny Shakespeare.
+PRESETS: dict[str, dict[str, Any]] = {
+    "nano": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch_size": 12},
+    "baby": {"layers": 6, "heads": 6, "width": 384, "context": 256, "batch_size": 64},
+}
+PRESETS["nano"] |= {"dropout": 0.0, "steps": 2000}
+PRESETS["baby"] |= {"dropout": 0.2, "steps": 5000}
+_FINE_TUNING: dict[str, Any] = {"batch_size": 4, "steps": 200, "lr": 1e-4, "eval_every": 50}
+_SET_BY_THE_MODEL = "preset arch layers heads kv_heads width tokenizer vocab_size".split()  # noqa: SIM905
+# The text's content is compared, and not its path.
+_FREE_ON_RESUMING = ("text", "encoding", "steps", "mode", "eval_every", "save_every")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Recipe:
+    text: list[str] = dataclasses.field(default_factory=list)
+    encoding: str | None = None
+    tokenizer: str = "char"
+    vocab_size: int | None = None
+
+    pretrained: str | None = None
+    preset: str | None = None
+    arch: str = "rope"
+    layers: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    width: int = 0
+    context: int = 0  # 0 until the pretrained model is known
+    dropout: float | None = None  # None keeps a pretrained model's own
+
+    steps: int
+    batch_size: int
+    accumulate: int = 1
+    lr: float = 1e-3
+    precision: str
+    seed: int = DEFAULT_SEED
+    mode: str = "lazy"
+    eval_every: int = 250
+    save_every: int | None = None
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, then half a cosine down to a tenth of the peak."""
+        warmup = min(100, self.steps // 10)
+        if step < warmup:
+            return self.lr * (step + 1) / (warmup + 1)
+        progress = (step - warmup) / (self.steps - warmup)
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
+
+    def check_shares(self, ranks: int) -> None:
+        if self.batch_size % ranks:
+            raise ValueError(
+                f"--batch-size {self.batch_size}: {ranks} ranks cannot share it evenly"
+            )
+
+    def stored(self) -> dict[str, Any]:
+        """For a checkpoint, which may be resumed from another working directory."""
+        return dataclasses.asdict(self) | {"text": [os.path.abspath(path) for path in self.text]}
+
+
+def new_recipe(args: argparse.Namespace, device: str) -> Recipe:
+    given = _given(args)
+    defaults: dict[str, Any] = {"precision": "bfloat16" if device == "cuda" else "float32"}
+    if args.pretrained is not None:
+        if clashes := [_flag(name) for name in _SET_BY_THE_MODEL if name in given]:
+            raise ValueError(f"--from brings its own model and tokenizer: drop {' '.join(clashes)}")
+        return Recipe(**defaults | _FINE_TUNING | given)
+    if args.vocab_size is not None and (args.tokenizer != "bpe" or args.vocab_size < 256):
+        raise ValueError("--vocab-size goes with --tokenizer bpe, and is at least 256")
+    defaults["preset"] = preset = args.preset or ("baby" if device == "cuda" else "nano")
+    recipe = Recipe(**defaults | PRESETS[preset] | given)
+    recipe.kv_heads = recipe.kv_heads or recipe.heads
+    return recipe
+
+
+def resumed_recipe(args: argparse.Namespace, stored: dict[str, Any]) -> Recipe:
+    given = _given(args)
+    changes = [
+        f"{_flag(name)} {value} (it has {'none' if stored[name] is None else stored[name]})"
+        for name, value in given.items()
+        if name not in _FREE_ON_RESUMING and value != stored[name]
+    ]
+    if changes:
+        raise ValueError(f"the run cannot resume with {', '.join(changes)}")
+    return Recipe(**stored | given)
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _flag(name: str) -> str:
+    return "--from" if name == "pretrained" else f"--{name.replace('_', '-')}"

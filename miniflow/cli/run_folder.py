@@ -1,0 +1,121 @@
+"""A run's folder. The checkpoint is the truth, and every other file can be made again from it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from miniflow.models.files import FileError, write_text
+from miniflow.models.pretrained import CONFIG, GENERATION_CONFIG
+from miniflow.models.snapshot import CHECKPOINT
+from miniflow.models.tokenizer import MAIN_FILE, SIDE_FILES, Tokenizer
+from miniflow.models.weights import SINGLE
+
+METRICS, PLOT = "metrics.jsonl", "loss.png"
+# The config goes first: while it is there, the folder counts as a whole exported model.
+_RESULTS = (CONFIG, SINGLE, GENERATION_CONFIG, MAIN_FILE, *SIDE_FILES, PLOT)
+# What a kill leaves of a save: flow.save's temporary file, and the safetensors package's own.
+_HALF_WRITTEN = (f".{CHECKPOINT}.*.tmp", f".{SINGLE}.*.tmp", ".tmp" + "[0-9A-Za-z]" * 6)
+_DEFAULT_PARENT = Path("runs")
+
+Metrics = list[dict[str, Any]]
+
+
+def default_folder(earlier: bool) -> Path:
+    """The next of runs/1, runs/2, ..., or the latest."""
+    numbers = [int(path.name) for path in _DEFAULT_PARENT.glob("*") if path.name.isdecimal()]
+    return _DEFAULT_PARENT / str(
+        max(numbers, default=1) if earlier else max(numbers, default=0) + 1
+    )
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The lock goes when the process does, however it ends."""
+    if folder.exists() and not folder.is_dir():
+        raise FileError(f"{folder}: --out must be a folder, and this is a file")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise FileError(f"{folder}: another run is writing to this folder") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    try:
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):  # a refused run leaves nothing behind
+            folder.rmdir()
+        os.close(descriptor)
+
+
+def check_unused(folder: Path, resuming: bool) -> None:
+    """Refuse a folder that holds a run or a model. One killed before its first save may restart."""
+    for name in (CHECKPOINT, *_RESULTS) + (METRICS,) * (not resuming):
+        if (folder / name).exists():
+            ways = "--resume continues it, " * (folder / CHECKPOINT).exists()
+            raise FileError(
+                f"{folder}: holds an earlier run ({name}); {ways}--overwrite replaces it, "
+                "and --out chooses another folder"
+            )
+
+
+def tokens_name(text_digest: str, tokenizer: Tokenizer) -> str:
+    """Named after what it is made from, so that a stale file is never taken for the right one."""
+    digest = hashlib.sha256((text_digest + tokenizer.files[MAIN_FILE]).encode()).hexdigest()
+    return f"tokens-{digest[:16]}.bin"
+
+
+def drop_tokens_but(kept: Path) -> None:
+    for path in kept.parent.glob(f"tokens-{'[0-9a-f]' * 16}.bin"):
+        if path != kept:
+            path.unlink()
+
+
+def rewind(folder: Path, metrics: Metrics) -> None:
+    """Remove what is newer than the checkpoint, or is about to go out of date."""
+    for name in _RESULTS:
+        (folder / name).unlink(missing_ok=True)
+    for pattern in _HALF_WRITTEN:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            path.unlink()
+    write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
+
+
+def append_metrics(folder: Path, line: dict[str, Any]) -> None:
+    """Add a whole line, or nothing."""
+    data = memoryview(json.dumps(line).encode() + b"\n")
+    with (folder / METRICS).open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            file.truncate(size)
+            raise OSError(error.errno, error.strerror, file.name) from None
+
+
+def plot_losses(folder: Path, metrics: Metrics) -> None:
+    """Draw the loss curves, if the plot extra is installed."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return
+    figure = Figure(figsize=(6, 3.6), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    steps = [line["step"] for line in metrics]
+    for key, label in (("train_loss", "training"), ("val_loss", "validation")):
+        axes.plot(steps, [line[key] for line in metrics], marker=".", label=label)
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(folder / PLOT)

@@ -1,0 +1,250 @@
+"""What every model here can do: generate text, and save itself for transformers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import miniflow as flow
+from miniflow import Tensor, nn
+from miniflow.models.configs import DecoderConfig, T5Config
+from miniflow.models.export import export
+from miniflow.models.sampling import Sampler
+from miniflow.models.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Tensor
+_CAPACITY_STEP = 256  # caches grow in these steps, so that similar calls share one
+_BURST = {"cpu": 1, "cuda": 8}  # tokens read back together; until then the host runs ahead
+
+
+def check_inputs(name: str, ids: Tensor, mask: Tensor | None = None) -> None:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(ids).__name__}")
+    if ids.ndim != 2:
+        raise ValueError(f"{name} must have shape [batch, time], got {tuple(ids.shape)}")
+    if mask is not None and mask.shape != ids.shape:
+        shapes = f"{tuple(ids.shape)}, got {tuple(mask.shape)}"
+        raise ValueError(f"attention_mask must have the shape of {name}, {shapes}")
+
+
+@contextmanager
+def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    try:
+        for module in modules:
+            module.training = False
+        yield
+    finally:
+        for module in modules:
+            module.training = True
+
+
+class DecodeStep(nn.Graph):
+    """One more token for each sequence. Owns the cache that it writes into."""
+
+    def __init__(self, model: LanguageModel, batch: int, capacity: int) -> None:
+        super().__init__()
+        self.model = model
+        self.cache = model._new_cache(batch, capacity)
+
+    def build(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.model._cached_features(tokens, positions, self.cache)
+        return self.model.head(features[:, 0]), positions + 1
+
+
+class LanguageModel(nn.Module):
+    head: nn.Linear
+
+    def __init__(self, config: DecoderConfig | T5Config, context: int) -> None:
+        super().__init__()
+        self.config, self._context = config, context
+        self.tokenizer: Tokenizer | None = None
+        self._spare: deque[tuple[object, DecodeStep]] = deque(maxlen=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_spare": deque(maxlen=1)}
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the config, weights and tokenizer, for transformers or `from_pretrained`."""
+        export(Path(folder), self.config, self.state_dict(), self.tokenizer)
+
+    def generate(
+        self, prompts: Sequence[Prompt] | Tensor, max_new_tokens: int = 100, **options: Any
+    ) -> list[Any]:
+        """Each prompt's continuation: text for a text, token ids for token ids.
+
+        The prompts may differ in length. The options are those of `stream`.
+        """
+        encoded = self._encode_prompts(prompts)
+        results: list[Any] = [[] for _ in encoded]
+        for tokens in self.stream(encoded, max_new_tokens, **options):
+            for result, token in zip(results, tokens):
+                if token is not None:
+                    result.append(token)
+        for i, prompt in enumerate(prompts):
+            if isinstance(prompt, str):
+                results[i] = "".join(self._spell(encoded[i], results[i]))
+        return results
+
+    def stream_text(self, prompt: str, max_new_tokens: int = 100, **options: Any) -> Iterator[str]:
+        """Yield one text's continuation, piece by piece. The options are those of `stream`."""
+        (ids,) = self._encode_prompts([prompt])
+        rows = self.stream([ids], max_new_tokens, **options)
+        return self._spell(ids, (token for (token,) in rows if token is not None))
+
+    def stream(
+        self,
+        prompts: Sequence[Prompt] | Tensor,
+        max_new_tokens: int = 100,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        end_tokens: Sequence[int] | None = None,
+        use_cache: bool = True,
+    ) -> Iterator[list[int | None]]:
+        """Yield the next token of every prompt, or None for one that has had its end token.
+
+        A temperature of 0 is greedy. `end_tokens` replaces those of the config.
+        """
+        if max_new_tokens < 0:
+            raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
+        ends = self.config.end_tokens if end_tokens is None else end_tokens
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        return self._stream(self._encode_prompts(prompts), max_new_tokens, sampler, ends, use_cache)
+
+    @flow.no_grad()
+    def _stream(
+        self,
+        prompts: list[list[int]],
+        count: int,
+        sample: Sampler,
+        ends: Sequence[int],
+        use_cache: bool,
+    ) -> Iterator[list[int | None]]:
+        wanted = max(map(len, prompts)) + count
+        capacity = min(math.ceil(wanted / _CAPACITY_STEP) * _CAPACITY_STEP, self._context)
+        training = [module for module in self.modules() if module.training]
+        running = [True] * len(prompts)
+        with self._lent_step(len(prompts), capacity) if use_cache else nullcontext() as step:
+            source = self._tokens(prompts, count, sample, step)
+            for _ in range(count):
+                with _in_eval_mode(training):
+                    tokens = next(source)
+                yield [token if live else None for token, live in zip(tokens, running)]
+                running = [live and token not in ends for token, live in zip(tokens, running)]
+                if not any(running):
+                    break
+
+    @contextmanager
+    def _lent_step(self, batch: int, capacity: int) -> Iterator[DecodeStep]:
+        """The last call's step if it fits. It is taken out, so two streams never share a cache."""
+        key = (batch, capacity, self.head.weight.device, self.head.weight.dtype)
+        try:
+            spare_key, step = self._spare.pop()
+        except IndexError:
+            spare_key = None
+        if spare_key != key:
+            step = DecodeStep(self, batch, capacity)
+        try:
+            yield step
+        finally:
+            self._spare.append((key, step))
+
+    def _tokens(
+        self, prompts: list[list[int]], count: int, sample: Sampler, step: DecodeStep | None
+    ) -> Iterator[list[int]]:
+        """The next token of each sequence, `count` times."""
+        context, burst = self._context, _BURST[self.head.weight.device.type]
+        windows = [row[-context:] for row in self._begin(prompts, step.cache if step else None)]
+        while count:
+            room = min(count, context + 1 - max(map(len, windows))) if step else 1
+            drawn = self._draw(*self._read_windows(prompts, windows, step), sample, step)
+            for made in range(0, room, burst):
+                columns = list(itertools.islice(drawn, min(burst, room - made)))
+                for tokens in flow.cat(columns, dim=1).t().tolist():
+                    yield tokens
+                    for window, token in zip(windows, tokens):
+                        window.append(token)
+            count -= room
+            # Dropping a token moves all the others, so a full window drops half of them at once.
+            half = (context + 1) // 2
+            windows = [window[-half:] if len(window) > context else window for window in windows]
+
+    @staticmethod
+    def _draw(
+        logits: Tensor, positions: Tensor, sample: Sampler, step: DecodeStep | None
+    ) -> Iterator[Tensor]:
+        """Each token goes straight into the next step, without leaving the device."""
+        yield (tokens := sample(logits))
+        while step is not None:
+            logits, positions = step(tokens, positions)
+            yield (tokens := sample(logits))
+
+    def _read_windows(
+        self, prompts: list[list[int]], windows: list[list[int]], step: DecodeStep | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run whole sequences. Returns the last token's logits, and the next position."""
+        ids, mask = self._pad(windows)
+        (batch, time), lengths = ids.shape, mask.sum(1)
+        last = (flow.arange(batch, device=ids.device), lengths - 1)
+        if step is None:
+            return self._uncached_logits(prompts, ids)[last], lengths[:, None]
+        positions = flow.arange(time, device=ids.device).repeat(batch, 1)
+        return self.head(self._cached_features(ids, positions, step.cache)[last]), lengths[:, None]
+
+    def _pad(self, rows: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """Token ids padded on the right, and a mask that is False on the padding."""
+        longest = max(map(len, rows))
+        padded = [row + [-1] * (longest - len(row)) for row in rows]
+        ids = flow.tensor(padded, device=self.head.weight.device)
+        return ids.clamp(min=0), ids >= 0
+
+    def _encode_prompts(self, prompts: Sequence[Prompt] | Tensor) -> list[list[int]]:
+        rows = prompts.tolist() if isinstance(prompts, Tensor) else prompts
+        if isinstance(rows, str) or not len(rows) or isinstance(rows[0], int):
+            raise ValueError("expected a list of prompts, each a text or a list of token ids")
+        encoded = []
+        for prompt in rows:
+            if isinstance(prompt, str):
+                prompt = self._text_tokenizer().encode(prompt)
+            ids = prompt.tolist() if isinstance(prompt, Tensor) else [*map(operator.index, prompt)]
+            if not ids:
+                raise ValueError("a prompt needs at least one token")
+            if stray := [token for token in ids if not 0 <= token < self.config.vocab_size]:
+                raise ValueError(
+                    f"token ids must be below {self.config.vocab_size}, got {stray[0]}"
+                )
+            encoded.append(ids)
+        return encoded
+
+    def _spell(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        return self._text_tokenizer().continue_text(self._begin([prompt], None)[0], tokens)
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError("this model came without a tokenizer.json, so it takes only token ids")
+        return self.tokenizer
+
+    # What a model supplies for generation. An encoder-decoder model replaces the last two as well.
+
+    def _new_cache(self, batch: int, capacity: int) -> Any:
+        raise NotImplementedError
+
+    def _cached_features(self, ids: Tensor, positions: Tensor, cache: Any) -> Tensor:
+        """The input of `head` for tokens that follow those in the cache."""
+        raise NotImplementedError
+
+    def _begin(self, prompts: list[list[int]], cache: Any) -> list[list[int]]:
+        """The sequences to continue."""
+        return prompts
+
+    def _uncached_logits(self, prompts: list[list[int]], ids: Tensor) -> Tensor:
+        return self(ids)

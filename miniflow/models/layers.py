@@ -1,0 +1,68 @@
+"""The layers that the decoder and T5 share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import miniflow as flow
+from miniflow import Tensor, nn
+from miniflow.nn import functional as F
+
+# Takes q, k and v of shape [batch, time, heads, head size], and returns [batch, time, width].
+Attend = Callable[..., Tensor]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": flow.relu,
+    "silu": F.silu,
+}
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """Attention without a cache. The transposes are views, and the kernel reads them in place."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    y = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    return y.transpose(1, 2).flatten(2)
+
+
+class Projection(nn.Linear):
+    """A linear layer that ends a residual branch. A graph fuses its bias with what follows."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = F.linear(input, self.weight)
+        return y if self.bias is None else flow._C.bias_add(y, self.bias, axis=-1)
+
+
+class FeedForward(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        activation: str,
+        gated: bool,
+        bias: bool = False,
+        dropout: float = 0.0,
+        **place: Any,
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
+        self.activation, self.gated = activation, gated
+        # One product gives the gate and the value.
+        self.up = nn.Linear(width, 2 * hidden if gated else hidden, bias, **place)
+        self.dropout = nn.Dropout(dropout)
+        self.down = Projection(hidden, width, bias, **place)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.dropout(self.activate(self.up(x))))
+
+    def activate(self, x: Tensor) -> Tensor:
+        if not self.gated:
+            return ACTIVATIONS[self.activation](x)
+        gate, value = x.chunk(2, dim=-1)
+        if self.activation == "gelu_tanh":
+            return flow._C.fused_fast_gelu_mul(gate, value)
+        return ACTIVATIONS[self.activation](gate) * value

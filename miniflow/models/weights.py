@@ -1,0 +1,56 @@
+"""The tensors of a Hugging Face checkpoint, in one safetensors file or several."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from miniflow import Tensor
+from miniflow.models.files import FileError, Settings, read_json
+from miniflow.serialization.files import SafetensorsFile
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Weights:
+    """Opening reads the headers alone, and checks each against its file's size."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, SafetensorsFile] = {}  # by tensor name
+        self.path = folder / SINGLE
+        if self.path.exists():
+            self._add(self.path)
+        elif (folder / INDEX).exists():
+            self.path = folder / INDEX
+            self._add_shards()
+        else:
+            hint = " (.bin files are pickles, which are never opened)" * any(folder.glob("*.bin"))
+            raise FileError(f"{folder}: has neither {SINGLE} nor {INDEX}{hint}")
+
+    def _add_shards(self) -> None:
+        index = Settings(read_json(self.path), self.path)
+        shard_of = index.section("weight_map").values
+        if not shard_of or any(not isinstance(s, str) or "/" in s for s in shard_of.values()):
+            raise index.error("weight_map", "must map tensor names to files in this folder")
+        for shard in sorted(set(shard_of.values())):
+            if not (path := self.path.parent / shard).is_file():
+                raise FileError(f"{path}: this shard is missing; {INDEX} lists it")
+            self._add(path)
+        for name, shard in shard_of.items():
+            if name not in self.files:
+                raise FileError(f"{self.path.parent / shard}: has no {name}; {INDEX} lists it")
+
+    def _add(self, path: Path) -> None:
+        file = SafetensorsFile(path)
+        for name in file:
+            if self.files.setdefault(name, file) is not file:
+                raise FileError(f"{path}: {name} is in {self.files[name].name} as well")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a floating-point tensor."""
+        file = self.files[name]
+        if not (dtype := file.dtype(name)).is_floating_point:
+            raise FileError(f"{file.name}: {name} must have a floating dtype, got {dtype}")
+        return file.shape(name)
+
+    def read(self, name: str) -> Tensor:
+        return self.files[name][name]
