@@ -1,0 +1,58 @@
+"""The arena and the second stream, planned here for a transformer's training step."""
+
+import itertools
+
+import pytest
+from graphs import Training, program_of
+
+import miniflow as flow
+from benchmarks.workloads import transformer
+from miniflow.lazy.memory import find_blocks, place
+from miniflow.lazy.overlap import choose_side_ops
+
+
+def traced(layers, checkpointed=False):
+    model = transformer(flow, f"{layers},2,32,64,4,19,48", False, checkpointed)
+    graph = Training(model, flow.optim.AdamW(model.parameters()))
+    graph(*flow.randint(19, (2, 4, 64)))
+    program = program_of(graph)
+    return program, find_blocks(program, [256] * len(program.instructions), in_place=True)
+
+
+def peak(blocks):
+    moments = {block.first for block in blocks}
+    return max(sum(b.nbytes for b in blocks if b.first <= at <= b.last) for at in moments)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_side_ops_cost_no_memory_and_share_none_with_the_ops_beside_them(checkpointed):
+    program, blocks = traced(3, checkpointed)
+    before = peak(blocks.distinct())
+    joins = choose_side_ops(program, blocks)
+    assert len(joins) > 10 and peak(blocks.distinct()) == before
+    assert before <= place(blocks.distinct(), reuse=True) <= 1.05 * before
+
+    def overlap(some, others):
+        pairs = itertools.product(some, others)
+        return any(
+            a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes for a, b in pairs
+        )
+
+    def used_and_written(position):
+        step = program.instructions[position]
+        written = [blocks.of_values[value] for value in step.defines() if not value.home]
+        return blocks.used_at(position, step), [*written, blocks.of_workspaces[position]]
+
+    for position, join in joins.items():
+        used, written = used_and_written(position)
+        for others_used, others_written in map(used_and_written, range(position + 1, join)):
+            assert not overlap(used, others_written) and not overlap(written, others_used)
+
+
+def test_a_checkpointed_block_keeps_only_its_input():
+    def kept_for_backward(layers):
+        program, blocks = traced(layers, checkpointed=True)
+        turn = next(i for i, step in enumerate(program.instructions) if step.in_backward)
+        return sum(b.nbytes for b in blocks.distinct() if b.first < turn <= b.last)
+
+    assert kept_for_backward(3) - kept_for_backward(2) == 4 * 64 * 32 * 4

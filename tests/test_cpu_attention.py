@@ -1,0 +1,142 @@
+"""The edges of the CPU's attention kernels: tiles, parts, decoding, and keys that must not leak."""
+
+import numpy as np
+import pytest
+from harness import assert_close, rounded, to_numpy
+
+import miniflow as flow
+from miniflow.base.meta import Meta
+from miniflow.ops.fused.attention import DropoutFactors, attention
+from miniflow.ops.generator import draw_key
+
+TOP_LEFT, BOTTOM_RIGHT = "causal_from_top_left", "causal_from_bottom_right"
+
+
+def operands(queries, keys, heads=2, key_heads=2, size=16, value_size=16, batch=2, dtype="float32"):
+    """q, k, v and dout."""
+    rng = np.random.default_rng(0)
+    shapes = [
+        (batch, queries, heads, size),
+        (batch, keys, key_heads, size),
+        (batch, keys, key_heads, value_size),
+        (batch, queries, heads, value_size),
+    ]
+    return [rounded(rng.standard_normal(shape), dtype) for shape in shapes]
+
+
+def expected(q, k, v, dout, bias=None, mask_type="none", diagonal_offset=0, factors=1.0):
+    """out, dq, dk, dv and the scores' gradient."""
+    (batch, queries, heads, size), keys = q.shape, k.shape[1]
+    q, dout = q.transpose(0, 2, 1, 3), dout.transpose(0, 2, 1, 3)
+    group = heads // k.shape[2]
+    k, v = (x.transpose(0, 2, 1, 3).repeat(group, 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) * size**-0.5
+    if bias is not None:
+        scores = scores + (np.where(bias, 0, -np.inf) if bias.dtype == bool else bias)
+    if mask_type != "none":
+        diagonal = diagonal_offset + (keys - queries if mask_type == BOTTOM_RIGHT else 0)
+        scores = np.where(np.tri(queries, keys, diagonal, dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(3, keepdims=True, initial=-1e30))
+    weights /= np.maximum(weights.sum(3, keepdims=True), 1)
+    dweights = dout @ v.swapaxes(2, 3) * factors
+    dscores = weights * (dweights - (weights * dweights).sum(3, keepdims=True))
+    weights = weights * factors
+    out, dq = weights @ v, dscores @ k * size**-0.5
+    dk, dv = dscores.swapaxes(2, 3) @ q * size**-0.5, weights.swapaxes(2, 3) @ dout
+    dk, dv = (x.reshape(batch, -1, group, *x.shape[2:]).sum(2) for x in (dk, dv))
+    return [*(x.transpose(0, 2, 1, 3) for x in (out, dq, dk, dv)), dscores]
+
+
+def actual(q, k, v, dout, bias=None, dtype="float32", **options):
+    """out, dq, dk, dv and, for an additive bias, its gradient."""
+    q, k, v, dout = (flow.tensor(x).to(getattr(flow, dtype)) for x in (q, k, v, dout))
+    leaves = [q, k, v]
+    if bias is not None:
+        bias = flow.tensor(bias)
+        if bias.is_floating_point():
+            bias = bias.to(q.dtype)
+            leaves.append(bias)
+    for leaf in leaves:
+        leaf.requires_grad_()
+    out = attention(q, k, v, bias=bias, **options)
+    return [to_numpy(x) for x in (out, *flow.autograd.grad(out, leaves, dout))]
+
+
+def assert_all_close(results, references, dtype="float32"):
+    for name, result, reference in zip(("out", "dq", "dk", "dv", "dbias"), results, references):
+        summed = tuple(i for i in range(4) if result.shape[i] < reference.shape[i])
+        assert_close(result, reference.sum(summed, keepdims=True), dtype, 3, name)
+
+
+@pytest.mark.parametrize("mask_type", ["none", TOP_LEFT, BOTTOM_RIGHT])
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [(1, 1), (1, 131), (2, 128), (31, 129), (32, 32), (33, 127), (64, 257), (65, 17), (130, 129)],
+)
+def test_lengths_around_a_tile(queries, keys, mask_type):
+    arrays = operands(queries, keys, heads=4, size=20, value_size=33)
+    for offset in (0, 37):
+        options = {"mask_type": mask_type, "diagonal_offset": offset}
+        assert_all_close(actual(*arrays, **options), expected(*arrays, **options))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(("size", "value_size"), [(1, 256), (256, 1), (15, 17), (64, 80)])
+@pytest.mark.parametrize("queries", [1, 70])
+def test_head_sizes(queries, size, value_size, dtype):
+    arrays = operands(queries, 140, 7, 1, size, value_size, batch=1, dtype=dtype)
+    results = actual(*arrays, dtype=dtype, mask_type=BOTTOM_RIGHT)
+    assert_all_close(results, expected(*arrays, mask_type=BOTTOM_RIGHT), dtype)
+
+
+@pytest.mark.parametrize("mask_type", ["none", TOP_LEFT])
+def test_a_long_sequence_is_shared_between_tasks(mask_type):
+    arrays = operands(790, 600, key_heads=1, batch=1)
+    assert_all_close(actual(*arrays, mask_type=mask_type), expected(*arrays, mask_type=mask_type))
+
+
+@pytest.mark.parametrize("broadcast", [(), (0,), (1,), (2,), (3,), (0, 1), (0, 1, 2)])
+def test_bias_gradients_sum_over_broadcast_axes(broadcast):
+    arrays = operands(520, 131, size=4, value_size=4)
+    shape = [1 if axis in broadcast else size for axis, size in enumerate((2, 2, 520, 131))]
+    bias = np.random.default_rng(1).standard_normal(shape)
+    assert_all_close(actual(*arrays, bias, "float64"), expected(*arrays, bias), "float64")
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 40), (75, 210)])
+def test_dropout_follows_the_shared_rule(queries, keys):
+    arrays = operands(queries, keys, heads=4)
+    meta = Meta((2, 4, queries, keys), flow.float64, flow.device("cpu"))
+    factors = to_numpy(DropoutFactors(meta)(draw_key(), 0.3))
+    flow.manual_seed(0)
+    assert_all_close(actual(*arrays, dropout_p=0.3), expected(*arrays, factors=factors))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_that_a_bias_hides_never_leak(queries, additive, poison):
+    q, k, v, dout = operands(queries, 150, heads=4)
+    visible = np.random.default_rng(1).random((2, 4, queries, 150)) < 0.7
+    visible[..., ::7] = visible[0, 1, 0] = False
+    bias = np.where(visible, 0, -np.inf) if additive else visible
+    references = expected(q, k, v, dout, bias)
+    k[:, ::7] = v[:, ::7] = poison
+    assert_all_close(actual(q, k, v, dout, bias), references)
+
+
+def test_a_nan_reaches_just_the_queries_that_see_it():
+    q, k, v, dout = operands(120, 120)
+    references = expected(q, k, v, dout, mask_type=TOP_LEFT)
+    k[0, 101] = v[1, 101] = np.nan
+    for result, reference in zip(actual(q, k, v, dout, mask_type=TOP_LEFT)[:2], references):
+        assert_close(result[:, :101], reference[:, :101])
+        assert np.isnan(result[:, 101:]).all()
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_scores_far_apart(queries):
+    q, k, v, dout = operands(queries, 200)
+    bias = np.linspace(-3e4, 3e4, 200).round().reshape(1, 1, 1, 200)
+    for signed in (bias, -bias):
+        assert_all_close(actual(q, k, v, dout, signed)[:1], expected(q, k, v, dout, signed))

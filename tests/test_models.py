@@ -1,0 +1,142 @@
+"""The models and generation. tests/parity holds them to transformers."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+from tiny_models import FAMILIES, logits_of, sample_text, tiny_model
+
+import miniflow as flow
+from miniflow.models import language_model
+from miniflow.models.sampling import Sampler
+from miniflow.models.tokenizer import CharTokenizer, train_bpe
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cache_and_the_batch_change_no_token(family, device):
+    """Forty tokens also overflow a decoder's context."""
+    model = tiny_model(family, device)
+    together = model.generate(PROMPTS, 40, temperature=0)
+    assert [len(row) for row in together] == [40] * 3
+    assert model.generate(PROMPTS, 40, temperature=0, use_cache=False) == together
+    assert [model.generate([prompt], 40, temperature=0)[0] for prompt in PROMPTS] == together
+    drawn = model.generate(PROMPTS[:1], 20, temperature=2, seed=1)
+    assert len(set(drawn[0])) > 3
+    assert model.generate(PROMPTS[:1], 20, temperature=2, seed=1, use_cache=False) == drawn
+    assert model.generate(PROMPTS[:1], 20, temperature=2, seed=2) != drawn
+
+
+def test_reading_tokens_in_bursts_changes_none(device, monkeypatch):
+    model = tiny_model("gpt2", device)
+    expected = model.generate(PROMPTS, 45, seed=0)
+    monkeypatch.setitem(language_model._BURST, device, 7)
+    assert model.generate(PROMPTS, 45, seed=0) == expected
+
+
+def test_one_graph_serves_every_token_and_the_next_call(device):
+    model, traced = tiny_model("llama", device), []
+    model.norm.register_forward_hook(lambda module, inputs, y: traced.append(y.shape[1]))
+    model.generate([[1, 2, 3]], 20)
+    model.generate([[1, 2]], 10)
+    assert traced == [3, 1, 2]
+
+
+def test_generation_follows_changes_to_the_model(device):
+    model, other = tiny_model("gpt2", device), tiny_model("gpt2", device)
+    model.generate(PROMPTS, 5)
+    twin = copy.deepcopy(model)
+    before = twin.generate(PROMPTS, 12, seed=0)
+    model.load_state_dict(other.state_dict())
+    assert model.generate(PROMPTS, 12, seed=0) == other.generate(PROMPTS, 12, seed=0) != before
+    model.blocks[0] = twin.blocks[1]
+    assert model.generate(PROMPTS, 12, seed=0) == model.generate(
+        PROMPTS, 12, seed=0, use_cache=False
+    )
+    assert twin.generate(PROMPTS, 12, seed=0) == before
+
+
+def test_streams_are_independent_and_leave_the_modes_alone():
+    model = tiny_model("rope", dropout=0.5).train()
+    expected = [model.generate([prompt], 8, seed=3)[0] for prompt in PROMPTS[:2]]
+    streams = [model.stream([prompt], 8, seed=3) for prompt in PROMPTS[:2]]
+    for step, rows in enumerate(zip(*streams)):
+        assert [row[0] for row in rows] == [tokens[step] for tokens in expected]
+        assert model.training and flow.is_grad_enabled()
+
+
+def test_each_prompt_stops_at_its_own_end_token():
+    model = tiny_model("llama")
+    free = model.generate(PROMPTS, 15, temperature=2, seed=0)
+    end = free[0][3]
+    expected = [row[: row.index(end) + 1] if end in row else row for row in free]
+    assert model.generate(PROMPTS, 15, temperature=2, seed=0, end_tokens=[end]) == expected
+
+
+@pytest.mark.parametrize("family", ["rope", "gpt2", "llama"])
+def test_padding_and_later_tokens_are_not_seen(family, device):
+    model = tiny_model(family, device)
+    ids = flow.tensor([[9, 9, 1, 2, 3, 4], [7, 8, 1, 2, 3, 5]], device=device)
+    mask = flow.tensor([[0, 0, 1, 1, 1, 1]] * 2, device=device)
+    first, second = model(ids, mask).detach().cpu().numpy()
+    np.testing.assert_allclose(first[2:5], second[2:5], atol=1e-5)
+    assert not np.allclose(first[5], second[5], atol=1e-2)
+    assert not np.allclose(*logits_of(model, ids.tolist())[:, 2], atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, np.array([0.1, 0.5, 0.15, 0.25]) ** 2 / 0.345),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_k": 99}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1 / 6, 5 / 18]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_frequencies(options, expected, device):
+    sample = Sampler(**{"temperature": 1, "top_k": None, "top_p": None, "seed": 0} | options)
+    logits = flow.tensor([0.1, 0.5, 0.15, 0.25], device=device).log().repeat(10000, 1)
+    shares = np.bincount(sample(logits).cpu().numpy()[:, 0], minlength=4) / 10000
+    np.testing.assert_allclose(shares, expected, atol=0.02)
+    assert ((shares == 0) == (np.array(expected) == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[]], {}, "at least one token"),
+        ([1, 2], {}, "a list of prompts"),
+        ("text", {}, "a list of prompts"),
+        (["text"], {}, "without a tokenizer"),
+        ([[23]], {}, "below 23, got 23"),
+        ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"top_k": 0}, "top_k"),
+        ([[1]], {"top_p": 1.5}, "top_p"),
+        ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
+    ],
+)
+def test_bad_requests_are_refused(prompts, options, message):
+    with pytest.raises(ValueError, match=message):
+        tiny_model("gpt2").generate(prompts, **options)
+
+
+def test_characters_round_trip_and_unknown_ones_are_named():
+    tokenizer = CharTokenizer(sorted(set(sample_text())))
+    assert tokenizer.decode(tokenizer.encode("猫 🙂\n")) == "猫 🙂\n"
+    with pytest.raises(ValueError, match=r"'Z' \(U\+005A\), '犬' \(U\+72AC\)"):
+        tokenizer.encode("a犬Z")
+
+
+def test_streamed_text_never_splits_a_character():
+    pytest.importorskip("tokenizers")
+    tokenizer, text = train_bpe([sample_text()], 260), "a 犬 and 🐕 ran"
+    ids = tokenizer.encode(text)
+    pieces = list(tokenizer.continue_text(ids[:1], iter(ids[1:])))
+    assert len(ids) > len(text) and len(pieces) > 5
+    assert "".join(itertools.chain("a", pieces)) == text

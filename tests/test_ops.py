@@ -1,0 +1,114 @@
+"""Every case of the op table, over device, dtype and mode."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from conftest import DEVICES
+from harness import TOLERANCE, Sample, assert_close, dtype_name, to_numpy
+from table import CASES
+
+import miniflow as flow
+
+MODES = ["eager", "lazy"]
+COMBINATIONS = [
+    pytest.param(case, device, dtype, mode, id=f"{case.name}-{device}-{dtype}-{mode}")
+    for case in CASES.values()
+    for device in DEVICES
+    for dtype in (device == "cuda" and case.cuda_dtypes) or case.dtypes
+    for mode in MODES
+    if mode == "eager" or case.lazy
+]
+DIFFERENTIABLE = [
+    pytest.param(case, id=case.name)
+    for case in CASES.values()
+    if case.gradient and "float64" in case.dtypes
+]
+
+
+def evaluate(sample, tensors, differentiate):
+    results = sample.run(tensors)
+    return results, list(sample.gradients(tensors, results)) if differentiate else []
+
+
+@pytest.mark.parametrize(("case", "device", "dtype", "mode"), COMBINATIONS)
+def test_values_and_gradients(case, device, dtype, mode):
+    """Values against NumPy; gradients against float64's, which finite differences vouch for."""
+    differentiate = case.gradient and dtype in TOLERANCE
+    for number in range(case.draws if mode == "eager" else 2):
+        sample = Sample(case, dtype, number)
+        print(sample)
+        tensors = sample.tensors(device, requires_grad=differentiate)
+        run = partial(evaluate, sample, differentiate=differentiate)
+        results, gradients = (run if mode == "eager" else flow.nn.Graph.trace(run))(tensors)
+        for result, expected in zip(results, sample.expected(), strict=True):
+            assert result.device.type == device
+            assert_close(result, expected, coarser(dtype, dtype_name(result)), case.roundings)
+        for tensor, array in zip(tensors, sample.arrays):
+            if isinstance(array, np.ndarray):
+                np.testing.assert_array_equal(to_numpy(tensor), array, "an input changed")
+        if differentiate:
+            exact = evaluate(sample, sample.tensors("cpu", "float64", True), True)[1]
+            precision = coarser(dtype, *map(dtype_name, results))
+            for i, gradient, expected in zip(sample.varying, gradients, exact, strict=True):
+                assert gradient.dtype is tensors[i].dtype
+                what = f"gradient {i}"
+                assert_close(gradient, to_numpy(expected), precision, 2 * case.roundings, what)
+
+
+def coarser(*dtypes):
+    return max(dtypes, key=lambda name: TOLERANCE.get(name, 0))
+
+
+def assert_slopes_agree(sample, gradients, function):
+    """Each gradient, along a random direction, against the central difference of `function`."""
+    rng, step = np.random.default_rng(0), 1e-7
+    for i, gradient in zip(sample.varying, gradients, strict=True):
+        direction = rng.standard_normal(sample.arrays[i].shape)
+        ahead, behind = (
+            function(
+                [*sample.arrays[:i], sample.arrays[i] + h * direction, *sample.arrays[i + 1 :]]
+            )
+            for h in (step, -step)
+        )
+        with np.errstate(invalid="ignore"):
+            changes = [np.where(np.isfinite(a), a - b, 0) for a, b in zip(ahead, behind)]
+        terms = to_numpy(gradient) * direction
+        measured = sum(change.sum() for change in changes) / (2 * step)
+        noise = sum(np.abs(a[np.isfinite(a)]).sum() for a in map(np.asarray, ahead)) * 1e-8
+        assert abs(terms.sum() - measured) <= 1e-6 * np.abs(terms).sum() + noise + 1e-8, (
+            f"input {i}"
+        )
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE)
+def test_gradients_against_finite_differences(case):
+    for number in range(case.draws):
+        sample = Sample(case, "float64", number)
+        print(sample)
+        weights = sample.output_gradients()
+
+        def weighted(arrays, sample=sample, weights=weights):
+            pairs = zip(sample.expected(arrays), weights)
+            with np.errstate(invalid="ignore"):
+                return [y * dy for y, dy in pairs if y.dtype.kind == "f"]
+
+        gradients = evaluate(sample, sample.tensors("cpu", requires_grad=True), True)[1]
+        assert_slopes_agree(sample, gradients, weighted)
+
+
+@pytest.mark.parametrize("case", [p for p in DIFFERENTIABLE if p.values[0].second_gradient])
+def test_second_gradients_against_finite_differences(case):
+    for number in range(1, 3):
+        sample = Sample(case, "float64", number)
+        print(sample)
+
+        def squared_gradients(arrays, sample=sample):
+            tensors = sample.tensors("cpu", requires_grad=True, arrays=arrays)
+            return [to_numpy(g) ** 2 for g in evaluate(sample, tensors, True)[1]]
+
+        tensors = sample.tensors("cpu", requires_grad=True)
+        operands = [tensors[i] for i in sample.varying]
+        first = sample.gradients(tensors, sample.run(tensors), create_graph=True)
+        total = sum((g * g).sum() for g in first) + sum((x[...] * 0).sum() for x in operands)
+        assert_slopes_agree(sample, flow.autograd.grad(total, operands), squared_gradients)
