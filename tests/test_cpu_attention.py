@@ -1,5 +1,7 @@
 """The edges of the CPU's attention kernels: tiles, parts, decoding, and keys that must not leak."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from harness import assert_close, rounded, to_numpy
@@ -140,3 +142,26 @@ def test_scores_far_apart(queries):
     bias = np.linspace(-3e4, 3e4, 200).round().reshape(1, 1, 1, 200)
     for signed in (bias, -bias):
         assert_all_close(actual(q, k, v, dout, signed)[:1], expected(q, k, v, dout, signed))
+
+
+@pytest.mark.parametrize("mask_type", ["none", TOP_LEFT])
+@pytest.mark.parametrize("huge", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_row_that_is_all_padding_has_the_gradients_of_plain_code(lazy, huge, mask_type):
+    arrays = [x.round() for x in operands(70, 150)]  # so that the scores round alike
+    q, k, v, dout = (flow.tensor(x).float().requires_grad_() for x in arrays)
+    bias = flow.zeros(2, 1, 70, 150)
+    bias[0, :, :40], bias[1, :, :, 100:] = float(huge), float(huge)
+
+    def plain(q, k, v):
+        scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 4 + bias
+        if mask_type == TOP_LEFT:
+            scores = scores.masked_fill(flow.ones(70, 150).triu(1).bool(), -np.inf)
+        return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
+
+    fused = flow.compile(plain) if lazy else partial(attention, bias=bias, mask_type=mask_type)
+    results, references = (
+        [to_numpy(x) for x in (out, *flow.autograd.grad(out, (q, k, v), dout))]
+        for out in (fused(q, k, v), plain(q, k, v))
+    )
+    assert_all_close(results, references)

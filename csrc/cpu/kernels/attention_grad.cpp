@@ -46,6 +46,12 @@ struct KeySums {
   }
 };
 
+template <class Scores>
+MF_INLINE Scores weight_under(Scores lse, Scores score) {
+  const Scores excess = score - lse, zero = {};
+  return weight_of(zero < excess ? zero : excess);  // rounding may overshoot
+}
+
 // From scores and the weights' gradients, to the weights that were used and the scores' gradients.
 template <bool kDropout, class T>
 void softmax_backward(Workspace<T>& w, const Tile<T>& tile, i64 width) {
@@ -53,8 +59,7 @@ void softmax_backward(Workspace<T>& w, const Tile<T>& tile, i64 width) {
   for (i64 i = 0; i < tile.queries; i += kLanes<T>) {
     const Vector<T> lse = load(w.lse + i), mean = load(w.means + i), zero = {};
     for (i64 at = i; at < end; at += width) {
-      const Vector<T> score = load(w.weights + at), excess = score - lse;
-      const Vector<T> weight = weight_of(zero < excess ? zero : excess);  // rounding may overshoot
+      const Vector<T> score = load(w.weights + at), weight = weight_under(lse, score);
       const Vector<T> factor = kDropout ? load(w.spare + at) : splat(T(1));
       const Vector<T> dscore = weight * (load(w.dscores + at) * factor - mean);
       store(w.weights + at, score == kHidden<T> ? zero : weight * factor);
@@ -70,6 +75,27 @@ void add_to_dbias(const AttentionTensor& dbias, const Tile<T>& tile, Block<T> ds
   copy(terms, dscores.transposed(), tile.queries, tile.keys);
   for (i64 i = 0; i < tile.queries; ++i) {
     for (i64 j = 0; j < tile.keys; ++j) sums(i, j) += terms(i, j);
+  }
+}
+
+// Where a huge bias such as -1e9 lies on all of a query's keys, rounding drops the sum from its
+// log-sum-exp, and the weights no longer add up to 1. Every gradient is linear in dout, so dividing
+// that by their total puts all of them right.
+template <class T>
+void renormalize(Workspace<T>& w, Tile<T> tile, Block<T> dout, i64 width) {
+  const auto is_coarse = [](T lse) { return std::abs(lse) > 1024 && lse != kHidden<T>; };
+  if (std::none_of(w.lse, w.lse + tile.queries, is_coarse)) return;
+  T totals[kMaxTileQueries] = {};
+  while (tile.advance()) {
+    tile.score({w.weights, width}, {w.q_transposed, width}, w.spare);
+    for (i64 i = 0; i < tile.queries; i += kLanes<T>) {
+      for (i64 at = i; at < tile.keys * width; at += width) {
+        store(totals + i, load(totals + i) + weight_under(load(w.lse + i), load(w.weights + at)));
+      }
+    }
+  }
+  for (i64 i = 0; i < tile.queries; ++i) {
+    if (is_coarse(w.lse[i])) rescale(dout.row(i), dout.row_stride, 1 / totals[i]);
   }
 }
 
@@ -91,6 +117,9 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
   std::fill(q.row(queries), q.row(width), 0);
   std::fill(dout.row(queries), dout.row(width), 0);
   copy(q_transposed, q.transposed(), q.row_stride, padded<T>(queries));
+  for (i64 i = 0; i < width; ++i) w.lse[i] = i < queries ? head.lse<T>(first_query + i) : 0;
+  Tile<T> tile{head, packed, next_task, first_query, queries};
+  if (p.bias.data) renormalize(w, tile, dout, width);
   copy(dout_transposed, dout.transposed(), dout.row_stride, padded<T>(queries));
   for (i64 i = 0; i < width; ++i) {
     Vector<T> products = {};
@@ -98,10 +127,8 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
       products += load(dout.row(i) + c) * load(out.row(i) + c);
     }
     w.means[i] = sum_of_lanes<T>(products);
-    w.lse[i] = i < queries ? head.lse<T>(first_query + i) : 0;
   }
 
-  Tile<T> tile{head, packed, next_task, first_query, queries};
   while (tile.advance()) {
     const Block<T> values = packed.values.from(tile.first_key, 0);
     const Block<T> dk = sums.dk.from(tile.first_key, 0), dv = sums.dv.from(tile.first_key, 0);
