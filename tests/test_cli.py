@@ -250,3 +250,15 @@ def test_models_load_on_first_use():
     code = "import sys, miniflow; assert 'miniflow.models' not in sys.modules; miniflow.models.T5"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-100], lambda x: b"", lambda x: x[1:2] + x[1:]])
+def test_damaged_tokens_are_made_again(damage):
+    train("--out unbroken")
+    with before_step(7, lambda: signal.raise_signal(signal.SIGTERM)):
+        train()
+    (tokens,) = Path("run").glob("tokens-*.bin")
+    whole = tokens.read_bytes()
+    tokens.write_bytes(damage(whole))
+    assert tokens.read_bytes() != whole and train("--resume") == 0
+    assert tokens.read_bytes() == whole and outcome() == outcome("unbroken")

@@ -7,6 +7,7 @@ import itertools
 import math
 import mmap
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ IGNORED = -100  # the target that cross_entropy skips
 _MOST_VALIDATION_TOKENS = 1 << 20
 _BPE_SAMPLE = 1 << 24  # characters
 _PIECES_AT_ONCE = 32
+_CHECKSUM_BYTES = 4  # a file of tokens ends with their CRC-32
 _STEPS_AT_ONCE = 16  # whose batches go to the device in one copy
 
 
@@ -75,20 +77,37 @@ def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
 
 def write_tokens(text: Text, tokenizer: Tokenizer, path: Path) -> None:
     dtype, pieces = token_type(tokenizer), text.pieces("tokenising")
+    checksum = 0
     with replacing(path) as partial, partial.open("wb") as file:
         while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
             try:
                 ids = tokenizer.encode_pieces(group, follows=file.tell() > 0)
             except ValueError as error:
                 raise FileError(f"{text.name}: {error}") from None
-            file.write(ids.astype(dtype).tobytes())
+            file.write(data := ids.astype(dtype).tobytes())
+            checksum = zlib.crc32(data, checksum)
+        file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+
+
+def has_whole_tokens(path: Path) -> bool:
+    """Whether the file is there, and as `write_tokens` left it. A copy may have been cut short."""
+    left, checksum = path.stat().st_size - _CHECKSUM_BYTES if path.exists() else 0, 0
+    if left <= 0:
+        return False
+    with path.open("rb") as file:
+        while data := file.read(min(left, 1 << 20)):
+            left, checksum = left - len(data), zlib.crc32(data, checksum)
+        return file.read() == checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
 
 class Corpus:
     """The last tenth of the tokens is for validation, and the rest for training."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], context: int, name: str) -> None:
-        self.count, self.context = path.stat().st_size // dtype.itemsize, context
+        self.count, self.context = (
+            (path.stat().st_size - _CHECKSUM_BYTES) // dtype.itemsize,
+            context,
+        )
         held_out = min(math.ceil(self.count / 10), _MOST_VALIDATION_TOKENS)
         if min(held_out, self.count - held_out) <= context:
             needed = max(10 * context + 1, context + 1 + held_out)
@@ -99,7 +118,7 @@ class Corpus:
         with path.open("rb") as file:
             self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._memory.madvise(mmap.MADV_RANDOM)
-        tokens = np.frombuffer(self._memory, dtype)
+        tokens = np.frombuffer(self._memory, dtype, self.count)
         self.training, self.validation = tokens[:-held_out], tokens[-held_out:]
 
     def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:

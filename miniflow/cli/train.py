@@ -15,7 +15,14 @@ from typing import Any
 
 import miniflow as flow
 from miniflow.cli import run_folder
-from miniflow.cli.corpus import Corpus, Text, make_tokenizer, token_type, write_tokens
+from miniflow.cli.corpus import (
+    Corpus,
+    Text,
+    has_whole_tokens,
+    make_tokenizer,
+    token_type,
+    write_tokens,
+)
 from miniflow.cli.generate import print_continuation
 from miniflow.cli.options import choose_device
 from miniflow.cli.ranks import Ranks, joined
@@ -114,7 +121,7 @@ def _tokenise(text: Text, model: Decoder, recipe: Recipe, folder: Path, ranks: R
     tokenizer = model.tokenizer
     assert tokenizer is not None
     path = folder / run_folder.tokens_name(text.digest, tokenizer)
-    ranks.by_leader(lambda: None if path.exists() else write_tokens(text, tokenizer, path))
+    ranks.by_leader(lambda: None if has_whole_tokens(path) else write_tokens(text, tokenizer, path))
     try:
         corpus = Corpus(path, token_type(tokenizer), recipe.context, text.name)
     except FileError:
