@@ -136,3 +136,24 @@ def test_an_overlapping_view_follows_a_write_to_its_base(device):
     base.mul_(3)
     windows.sum().backward()
     assert x.grad.tolist() == [3, 6, 6, 3]
+
+
+@pytest.mark.parametrize("index_dtype", [flow.int32, flow.int64])
+@pytest.mark.parametrize("places", [7, 9000])  # summed in a wide copy of the table, or sorted
+@pytest.mark.parametrize("dim", [0, 1])
+def test_large_scatters_keep_their_order_across_threads(dim, places, index_dtype):
+    rng = np.random.default_rng(0)
+    picks, values = rng.integers(0, 7, (300, 200)), rng.standard_normal((300, 200), np.float32)
+    start = np.ones((places, 200) if dim == 0 else (300, places))
+    where = list(np.indices(picks.shape))
+    where[dim] = picks
+    sums, last = start.copy(), start.copy()
+    np.add.at(sums, tuple(where), values)
+    last[tuple(where)] = values
+    x, index, src = flow.tensor(start).float(), flow.tensor(picks, index_dtype), flow.tensor(values)
+    np.testing.assert_array_equal(x.scatter_add(dim, index, src).numpy(), sums.astype(np.float32))
+    np.testing.assert_array_equal(x.scatter(dim, index, src).numpy(), last)
+    index[-1, -1] = places
+    with pytest.raises(IndexError, match=f"index {places} is out of range"):
+        x.scatter_add_(dim, index, src)
+    assert (x == 1).all()

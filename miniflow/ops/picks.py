@@ -21,6 +21,13 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan
 
+# What sums are kept in, since very many values may meet in one place.
+_WIDEST = {
+    dtypes.float32: dtypes.float64,
+    dtypes.float64: dtypes.float64,
+    dtypes.int64: dtypes.int64,
+}
+
 
 class Picks(NamedTuple):
     """Which elements of x some index tensors pick: one index for each of `axes`.
@@ -129,7 +136,12 @@ class Put(OpExpr):
             copy(plan, values, number)
         values = values.expand(places.table.shape)
         may_race = plan.is_cuda and any(values.strides[axis] for axis in places.meeting_axes)
-        if self.combine or (self.last_wins and may_race):
+        if self.combine == "sum" and not plan.is_cuda and _is_worth_widening(y, places):
+            totals = plan.scratch(y.shape, _WIDEST[y.dtype], y.meta.dense().strides)
+            copy(plan, totals, y)
+            indexed.add(plan, self.picks.places(totals, indices), values)
+            copy(plan, y, totals)
+        elif self.combine or (self.last_wins and may_race):
             indexed.combine(plan, self.combine or "last", places, values)
         else:
             indexed.put(plan, places, values)
@@ -149,6 +161,14 @@ class Put(OpExpr):
         x_wins, values_win = x == y, (take(y, picks, indices) == values).to(dy.dtype)
         share = dy / put(x_wins.to(dy.dtype), picks, indices, values_win, "sum")
         return share * x_wins, take(share, picks, indices) * values_win
+
+
+def _is_worth_widening(y: Buffer, places: indexed.Places) -> bool:
+    """Whether copying all of y to a wide dtype and back costs less than sorting the picks."""
+    shape = places.table.shape
+    by_rows = shape and not any(strides[-1] for strides in places.strides[1:])
+    sorted_picks = places.table.meta.numel // (max(shape[-1], 1) if by_rows else 1)
+    return y.dtype in _WIDEST and y.meta.numel <= 16 * sorted_picks
 
 
 def _product_gradients(

@@ -1,4 +1,4 @@
-"""The indexed primitives: every gather and scatter, embeddings included, is one of these three."""
+"""The indexed primitives: every gather and scatter, embeddings included, is one of these."""
 
 from __future__ import annotations
 
@@ -70,6 +70,15 @@ def take(plan: Plan, values: Buffer, places: Places) -> None:
 def put(plan: Plan, places: Places, values: Buffer) -> None:
     """The places take the values. On a GPU, any of those that share a place may win."""
     _launch(plan, "put", *_merged(places, values))
+
+
+def add(plan: Plan, places: Places, values: Buffer) -> None:
+    """On the CPU: a `combine` of sums with no sort, into a table of float64 or int64.
+
+    The values are in their compute type.
+    """
+    name = "add_reals" if values.dtype.is_floating_point else "add_integers"
+    _launch(plan, name, *_merged(places, values))
 
 
 def combine(plan: Plan, kind: str, places: Places, values: Buffer) -> None:

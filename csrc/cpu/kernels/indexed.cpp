@@ -4,6 +4,24 @@
 
 namespace {
 
+// The inner loop of gather and scatter: one index, which changes with each element.
+template <class Index, class Visit>
+void for_each_element(const IndexedParams& p, const IndexCursor<1>& at, i64 length, Visit visit) {
+  const IndexOperand& index = p.indices[0];
+  const Index* given = static_cast<const Index*>(index.data) + at.index[0];
+  const i64 stride = index.strides[0], size = index.size, step = index.step, skipped = p.skipped;
+  const i64 table_stride = p.table_strides[0], value_stride = p.value_strides[0];
+  for (i64 i = 0, table = at.table, value = at.values; i < length; ++i) {
+    const i64 picked = given[i * stride];
+    if (__builtin_expect(u64(picked) < u64(size) && picked != skipped, 1)) {
+      visit(value, table + picked * step, 1);
+    } else {
+      visit(value, picked_offset(p, at, i), 1);
+    }
+    table += table_stride, value += value_stride;
+  }
+}
+
 // Calls visit(offset in the values, offset in the table, length) for stretches of the elements
 // [begin, end). Where the indices are the same along the innermost axis, a stretch is a whole row.
 template <int K, class Visit>
@@ -15,6 +33,9 @@ void for_each_stretch(const IndexedParams& p, i64 begin, i64 end, const Visit& v
     const i64 length = std::min(end - begin, p.sizes[0] - begin % p.sizes[0]);
     if (whole_rows) {
       visit(at.values, picked_offset(p, at), length);
+    } else if constexpr (K == 1) {
+      p.indices[0].is_int32 ? for_each_element<int>(p, at, length, visit)
+                            : for_each_element<i64>(p, at, length, visit);
     } else {
       for (i64 i = 0; i < length; ++i) {
         visit(at.values + i * p.value_strides[0], picked_offset(p, at, i), 1);
@@ -24,11 +45,22 @@ void for_each_stretch(const IndexedParams& p, i64 begin, i64 end, const Visit& v
   }
 }
 
+// Elements that may share a place lie in one block of this many. Writes keep their order if one
+// thread takes the whole block.
+i64 meeting_block(const IndexedParams& p) {
+  i64 block = 1;
+  for (i64 axis = 0, inner = 1; axis < p.axes; ++axis) {
+    inner *= p.sizes[axis];
+    if (!p.table_strides[axis]) block = inner;
+  }
+  return block;
+}
+
 template <class Visit>
-void for_each_pick(const IndexedParams& p, bool in_order, const Visit& visit) {
-  parallel_for(p.count, !in_order, [&](i64 begin, i64 end) {
-    p.index_count <= 1 ? for_each_stretch<1>(p, begin, end, visit)
-                       : for_each_stretch<kMaxIndices>(p, begin, end, visit);
+void for_each_pick(const IndexedParams& p, i64 block, const Visit& visit) {
+  parallel_for(p.count / block, block, [&](i64 first, i64 last) {
+    p.index_count <= 1 ? for_each_stretch<1>(p, first * block, last * block, visit)
+                       : for_each_stretch<kMaxIndices>(p, first * block, last * block, visit);
   });
 }
 
@@ -85,35 +117,56 @@ void combine_runs(const RunsParams& p) {
   });
 }
 
+template <class Wide, class T>
+void add_in_order(const IndexedParams& p) {
+  Wide* table = static_cast<Wide*>(p.table);
+  const T* values = static_cast<const T*>(p.values);
+  const i64 to_stride = p.table_strides[0], from_stride = p.value_strides[0];
+  for_each_pick(p, meeting_block(p), [=](i64 value, i64 offset, i64 length) {
+    if (offset < 0) return;
+    for (i64 i = 0; i < length; ++i) {
+      table[offset + i * to_stride] += values[value + i * from_stride];
+    }
+  });
+}
+
 }  // namespace
 
 MF_EXPORT(take)(const IndexedParams& p) {
   if (p.table == p.values) return;  // a copy onto itself
-  with_unit(p.element_bytes, [&](auto zero) {
-    using Unit = decltype(zero);
-    for_each_pick(p, false, [&](i64 value, i64 offset, i64 length) {
-      const Unit* from = offset < 0 ? &zero : static_cast<const Unit*>(p.table) + offset;
-      copy_stretch(static_cast<Unit*>(p.values) + value, p.value_strides[0], from,
-                   offset < 0 ? 0 : p.table_strides[0], length);
+  with_unit(p.element_bytes, [&](auto unit) {
+    using Unit = decltype(unit);
+    static constexpr Unit kZero = 0;
+    const Unit* table = static_cast<const Unit*>(p.table);
+    Unit* values = static_cast<Unit*>(p.values);
+    const i64 to_stride = p.value_strides[0], from_stride = p.table_strides[0];
+    for_each_pick(p, 1, [=](i64 value, i64 offset, i64 length) {
+      const Unit* from = offset < 0 ? &kZero : table + offset;
+      copy_stretch(values + value, to_stride, from, offset < 0 ? 0 : from_stride, length);
     });
   });
 }
 
 MF_EXPORT(put)(const IndexedParams& p) {
-  // Where elements may meet, one thread writes them all, so that the last one always wins.
-  const bool may_meet = std::count(p.table_strides, p.table_strides + p.axes, 0);
-  with_unit(p.element_bytes, [&](auto zero) {
-    using Unit = decltype(zero);
-    for_each_pick(p, may_meet, [&](i64 value, i64 offset, i64 length) {
-      if (offset < 0) return;
-      copy_stretch(static_cast<Unit*>(p.table) + offset, p.table_strides[0],
-                   static_cast<const Unit*>(p.values) + value, p.value_strides[0], length);
+  with_unit(p.element_bytes, [&](auto unit) {
+    auto* table = static_cast<decltype(unit)*>(p.table);
+    const auto* values = static_cast<const decltype(unit)*>(p.values);
+    const i64 to_stride = p.table_strides[0], from_stride = p.value_strides[0];
+    for_each_pick(p, meeting_block(p), [=](i64 value, i64 offset, i64 length) {
+      if (offset >= 0) copy_stretch(table + offset, to_stride, values + value, from_stride, length);
     });
   });
 }
 
+// The table is float64, and the values are float32 or float64.
+MF_EXPORT(add_reals)(const IndexedParams& p) {
+  p.element_bytes == 4 ? add_in_order<double, float>(p) : add_in_order<double, double>(p);
+}
+
+MF_EXPORT(add_integers)(const IndexedParams& p) { add_in_order<i64, i64>(p); }
+
 MF_EXPORT(list_offsets)(const IndexedParams& p) {
-  for_each_pick(p, false, [&](i64 value, i64 offset, i64 length) {
+  for_each_pick(p, 1, [&](i64 value, i64 offset, i64 length) {
     i64* offsets = static_cast<i64*>(p.values) + value;
     for (i64 i = 0; i < length; ++i) offsets[i] = offset < 0 ? -1 : offset + i * p.table_strides[0];
   });
