@@ -17,6 +17,12 @@ ALIGNMENT = 16  # bytes: the widest access that a CUDA thread makes
 class Meta:
     """Interned, so that a cache key of metas hashes and compares by identity."""
 
+    # A cached property slows every other attribute down, unless that has a slot.
+    __slots__ = (
+        "__dict__", "__weakref__", "aligned", "device", "dtype", "is_contiguous", "is_number",
+        "nbytes", "ndim", "numel", "shape", "strides",
+    )  # fmt: skip
+
     shape: Size
     strides: Strides
     dtype: dtypes.dtype

@@ -22,6 +22,12 @@ Metas = tuple[Meta | None, ...]
 class Call:
     """An op on operands of known layout, after any casts."""
 
+    # A cached property slows every other attribute down, unless that has a slot.
+    __slots__ = (
+        "__dict__", "__weakref__", "device", "differentiable", "expr", "has_plan", "operands",
+        "outputs", "returns_tuple", "saving", "view_offsets", "writes",
+    )  # fmt: skip
+
     def __init__(self, expr: OpExpr, operands: Metas) -> None:
         self.expr, self.operands, self.writes = expr, operands, expr.writes
         self.view_offsets: list[int] | None = None  # in bytes, if the outputs are views
