@@ -249,6 +249,10 @@ def chained(optimizer):
     return schedulers.ChainedScheduler(parts)
 
 
+def warmed(optimizer, *settings, **options):
+    return schedulers.WarmUpLR(schedulers.ExponentialLR(optimizer, 0.5), *settings, **options)
+
+
 SCHEDULES = {
     "lambda": (lambda o: schedulers.LambdaLR(o, lambda t: 1 / (t + 1)), [1, 1 / 2, 1 / 3, 1 / 4]),
     "product": (lambda o: schedulers.MultiplicativeLR(o, lambda t: t), [1, 1, 2, 6]),
@@ -259,6 +263,13 @@ SCHEDULES = {
     "cycle": (lambda o: schedulers.OneCycleLR(o, 1, 4, pct_start=0.5), [0.04, 1, 0.500002, 4e-6]),
     "sequential": (warm_up_then_fall, [0.5, 0.75, 1, 1, 0.5]),
     "chained": (chained, [0.5, 0.5, 1, 0.1]),
+    "cosine decay": (lambda o: schedulers.CosineDecayLR(o, 2, 0.2), [1, 0.6, 0.2, 0.2]),
+    "warm-up": (lambda o: schedulers.WarmUpLR(o, 0.5, 2), [0.5, 0.75, 1, 1]),
+    "flat warm-up": (lambda o: schedulers.WarmupLR(o, 0.5, 2, "constant"), [0.5, 0.5, 1, 1]),
+    "warm-up within": (lambda o: warmed(o, 0, 2), [0, 0.125, 0.25, 0.125]),
+    "warm-up before": (lambda o: warmed(o, 0, 2, warmup_prefix=True), [0, 0.5, 1, 0.5]),
+    "no warm-up": (lambda o: warmed(o, 0.1, 0), [1, 0.5, 0.25]),
+    "warm-up resumed": (lambda o: warmed(o, 0, 2, last_step=0), [0.125, 0.25, 0.125]),
 }
 
 
