@@ -18,6 +18,7 @@ from miniflow import (
     compiler,
     cuda,
     distributed,
+    distributions,
     extension,
     jit,
     linalg,
@@ -103,6 +104,13 @@ from miniflow.version import __version__
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
 _destinations.add_out_arguments(globals())
+
+
+def _assert(condition: object, message: str) -> None:
+    """The function that vision models call in place of the statement."""
+    if not condition:
+        raise AssertionError(message)
+
 
 _LEFT_OUT = {
     "complex dtypes": (

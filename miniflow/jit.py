@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Final, TypeVar
 
-__all__ = ["export", "ignore", "is_scripting", "is_tracing", "script", "unused"]
+__all__ = [
+    "Final", "annotate", "export", "ignore", "is_scripting", "is_tracing", "script", "unused",
+]  # fmt: skip
 
 Marked = TypeVar("Marked")
 
@@ -15,6 +17,11 @@ def script(obj: Marked) -> Marked:
 
 
 export = ignore = unused = script
+
+
+def annotate(the_type: object, the_value: Marked) -> Marked:
+    """The value itself."""
+    return the_value
 
 
 def is_scripting() -> bool:

@@ -111,3 +111,60 @@ def test_gumbel_softmax_draws_by_the_probabilities():
     assert draws.unique().tolist() == [0, 1] and abs(draws[:, 0].mean().item() - 0.2) < 0.02
     draws[:, 0].sum().backward()
     assert logits.grad[0] > 0 > logits.grad[1]
+
+
+def test_categorical_draws_by_the_probabilities_in_both_modes():
+    def draw(logits):
+        return flow.distributions.Categorical(logits=logits).sample([4000])
+
+    logits = flow.tensor([[0.2, 0, 0.8], [0.5, 0.5, 0]]).log()
+    for function in (draw, flow.compile(draw, backend="inductor")):
+        flow.manual_seed(0)
+        shares = F.one_hot(function(logits), 3).float().mean(0)
+        assert (shares - logits.exp()).abs().max() < 0.02 and shares[0, 1] == shares[1, 2] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("probs", [-1, 2]), ("probs", [0, 0]), ("logits", [np.nan, 0]), ("logits", [-np.inf] * 2)],
+)
+def test_categorical_refuses_what_is_no_distribution(name, values):
+    with pytest.raises(ValueError, match=name):
+        flow.distributions.Categorical(**{name: flow.tensor(values, dtype=flow.float32)})
+
+
+@pytest.mark.parametrize("transposed", [(False, True), (True, False), (True, True)])
+def test_matmul_with_oneflows_options(transposed):
+    a, b = np.random.default_rng(0).standard_normal((2, 2, 3, 3))
+    left, right = (x.swapaxes(1, 2) if flag else x for x, flag in zip((a, b), transposed))
+    product = flow.matmul(flow.tensor(a), flow.tensor(b), *transposed, alpha=0.5)
+    np.testing.assert_allclose(product.numpy(), 0.5 * left @ right)
+
+
+def test_fold_adds_where_patches_overlap():
+    patches = nn.Unfold(2, padding=(0, 1))(flow.ones(1, 3, 2))
+    assert nn.Fold((3, 2), 2, padding=(0, 1))(patches).tolist() == [[[2, 2], [4, 4], [2, 2]]]
+    with pytest.raises(ValueError, match=r"channels \* 4, 2"):
+        F.fold(patches, (3, 2), 2)
+
+
+def test_a_layer_that_is_written_for_torchscript():
+    class Layer(nn.Module):
+        width: flow.jit.Final[int] = 2
+
+        def forward(self, x):
+            flow._assert(len(x) == self.width, "wrong width")
+            with flow.backends.cuda.sdp_kernel(enable_math=False):
+                return flow.jit.annotate(flow.Tensor, nn.ZeroPad1d((1, 0))(x))
+
+    assert Layer()(flow.ones(2)).tolist() == [0, 1, 1]
+    with pytest.raises(AssertionError, match="wrong width"):
+        Layer()(flow.ones(3))
+
+
+def test_settings_that_cannot_be_honoured_are_refused():
+    with pytest.raises(ValueError, match="backend"):
+        flow.compile(flow.tanh, backend=lambda graph, inputs: graph)
+    (config := nn.Graph().config).enable_multi_tensor_update()
+    with pytest.raises(ValueError, match="always on"):
+        config.enable_multi_tensor_update(False)

@@ -1,8 +1,9 @@
-"""PyTorch's cuBLAS flags. They have no effect."""
+"""PyTorch's flags for cuBLAS and for its attention kernels. They have no effect."""
 
+import contextlib
 from dataclasses import dataclass
 
-__all__ = ["matmul"]
+__all__ = ["matmul", "sdp_kernel"]
 
 
 @dataclass(slots=True)
@@ -14,3 +15,13 @@ class _MatmulFlags:
 
 
 matmul = _MatmulFlags()
+
+
+def sdp_kernel(
+    enable_flash: bool = True,
+    enable_math: bool = True,
+    enable_mem_efficient: bool = True,
+    enable_cudnn: bool = True,
+) -> contextlib.AbstractContextManager[None]:
+    """The older spelling of `nn.attention.sdpa_kernel`."""
+    return contextlib.nullcontext()

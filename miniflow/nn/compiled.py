@@ -14,6 +14,7 @@ from miniflow.nn.modules.module import Module
 
 __all__ = ["compile"]
 
+_BACKENDS = ("inductor", "cudagraphs", "aot_eager", "eager")
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -22,14 +23,16 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    backend: str = "inductor",
     mode: str | None = None,
     disable: bool = False,
 ) -> Any:
     """A module or function that does the same in lazy mode. Eager code can differentiate it.
 
-    `fullgraph`, `dynamic` and `mode` tune PyTorch's compiler, and change nothing here: the whole
-    call is always one graph, traced again for each new shape.
+    `fullgraph`, `dynamic`, `backend` and `mode` tune PyTorch's compiler, and change nothing here:
+    the whole call is always one graph, traced again for each new shape.
     """
+    require(backend in _BACKENDS, f"compile: backend must be one of {_BACKENDS}, got {backend!r}")
     require(mode in _MODES, f"compile: mode must be one of {_MODES}, got {mode!r}")
     if model is None:
         return functools.partial(compile, disable=disable)

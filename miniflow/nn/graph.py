@@ -59,6 +59,10 @@ class GraphConfig:
 
     enable_fused_model_update_cast = allow_fuse_model_update_ops
 
+    def enable_multi_tensor_update(self, mode: bool = True) -> None:
+        """SGD, Adam and AdamW always update a param group in one launch, so this cannot be off."""
+        require(mode, "enable_multi_tensor_update: it is always on")
+
     def allow_fuse_add_to_output(self, mode: bool = True) -> None:
         """An addition folds into the matrix product before it."""
         self.enable_passes("accumulation", mode=mode)

@@ -124,9 +124,21 @@ def _check_tensors(name: str, *operands: Tensor) -> None:
 
 
 @method
-def matmul(input: Tensor, other: Tensor) -> Tensor:
-    """The matrix product, with leading dims broadcast. A vector acts as a row or a column."""
+def matmul(
+    input: Tensor,
+    other: Tensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+) -> Tensor:
+    """The matrix product, with leading dims broadcast. A vector acts as a row or a column.
+
+    As in OneFlow, either operand's last two dims can be swapped, and the result scaled by `alpha`.
+    """
     _check_tensors("matmul", input, other)
+    if transpose_a or transpose_b or alpha != 1:
+        product = matmul(input.mT if transpose_a else input, other.mT if transpose_b else other)
+        return product if alpha == 1 else product * alpha
     if other.ndim == 1:
         return matmul(input, other.unsqueeze(1)).squeeze(-1)
     if input.ndim == 1:

@@ -24,13 +24,23 @@ from miniflow.ops.creation import arange, filled
 from miniflow.ops.picks import Picks, take
 from miniflow.ops.pointwise import Formula, Result
 from miniflow.ops.searching import searchsorted, size_from
-from miniflow.ops.views import Region, Slice, cat, existing_axis, squeeze, t, transpose, unsqueeze
+from miniflow.ops.views import (
+    Region,
+    Slice,
+    cat,
+    existing_axis,
+    squeeze,
+    stack,
+    t,
+    transpose,
+    unsqueeze,
+)
 from miniflow.primitives.expr import Expr, required
 
 __all__ = [
-    "as_strided", "atleast_1d", "atleast_2d", "broadcast_tensors", "broadcast_to", "flip", "fliplr",
-    "flipud", "hstack", "meshgrid", "movedim", "ravel", "repeat_interleave", "roll", "tensor_split",
-    "tile", "unflatten", "vstack",
+    "as_strided", "atleast_1d", "atleast_2d", "broadcast_tensors", "broadcast_to", "cartesian_prod",
+    "flip", "fliplr", "flipud", "hstack", "meshgrid", "movedim", "ravel", "repeat_interleave",
+    "roll", "tensor_split", "tile", "unflatten", "vstack",
 ]  # fmt: skip
 
 
@@ -113,6 +123,13 @@ def meshgrid(*tensors: Any, indexing: str | None = "ij") -> tuple[Tensor, ...]:
     grids = broadcast_tensors(*spread)[::-1]
     swapped = indexing == "xy" and len(grids) > 1
     return tuple(grid.transpose(0, 1) for grid in grids) if swapped else grids
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element from each vector. A single vector stays as it is."""
+    are_vectors = tensors and all(isinstance(x, Tensor) and x.ndim == 1 for x in tensors)
+    require(are_vectors, "cartesian_prod: expected one vector or more")
+    return stack([grid.flatten() for grid in meshgrid(*tensors)], 1).squeeze(1)
 
 
 def _with_dims(ndim: int, arguments: Sequence[Any]) -> tuple[Tensor, ...]:

@@ -29,7 +29,7 @@ def names(fw):
         "fw": fw, "F": fw.nn.functional, "T": fw.tensor, "np": np, "s_": np.s_, "inf": np.inf,
         "nan": np.nan, "assign": assign, "grad": grad, "x": x, "m": x[0], "v": x[0, 0],
         "i": fw.tensor([2, 0]), "n": fw.arange(12).view(3, 4), "one": fw.tensor(1),
-        "scalar": fw.tensor(2.5), "none": fw.zeros(0, 3),
+        "scalar": fw.tensor(2.5), "none": fw.zeros(0, 3), "C": fw.distributions.Categorical,
         "odd": fw.tensor([0.0, np.nan, -np.inf, -0.0, 1.0, np.inf, -2.0]),
     }  # fmt: skip
 
@@ -56,6 +56,12 @@ def lines(text):
 
 
 AGREE = lines("""
+    fw.cartesian_prod(i, n[0], i); fw.cartesian_prod(v); fw.cartesian_prod(i, i[:0])
+    C(logits=x).probs; C(x.abs()).logits; C(logits=m).log_prob(n[:, :1] % 5); C(logits=x).mode
+    C(logits=v).log_prob(i); C(T([0.0, 3])).log_prob(one - 1); C(logits=T([-inf, 1, 2])).entropy()
+    C(m.abs()).perplexity(); C(logits=x).sample((2, 1)).shape; C(logits=v).sample().shape
+    C(T([[0.0, 1], [1, 0]])).sample([3]); grad(lambda x: C(logits=x).log_prob(one), m)
+    grad(lambda x: C(x).entropy(), T([0.0, 1, 3])); C(T([-1.0, 3]), validate_args=False).probs
     x[0, :, i]; x[:, 1, i]; x[i, :, i]; x[i, None, i]; x[i, ..., i]; x[one, :, i]; x[:, one, i]
     x[:, [-1], :]; x[[0, 1], [1, 2]]; x[..., None, i]; x[[]]; x[:, []]; x[range(3), [0, 1, 2]]
     x[np.array([1, 1])]; x[np.int64(1)]; x[True]; x[False]; x[:, True, 0]; x[T(True)]; x[i.int()]

@@ -43,7 +43,8 @@ layers(
     """
     Conv1d(4,60,3,2,1) Conv1d(4,4,4,padding='same',groups=4)
     Conv1d(4,2,3,padding=2,padding_mode='circular') BatchNorm1d(4,momentum=None) MaxPool1d(3,2,1)
-    AvgPool1d(3,2,1,True) AdaptiveAvgPool1d(4) AdaptiveMaxPool1d(3)
+    AvgPool1d(3,2,1,True) AdaptiveAvgPool1d(4) AdaptiveMaxPool1d(3) ZeroPad1d((1,-2))
+    ConstantPad1d(2,3.5) ReflectionPad1d((3,1)) ReplicationPad1d(2) Fold((2,12),2)
     """,
     signal,
 )
@@ -55,9 +56,12 @@ layers(
     GroupNorm(2,4) GroupNorm(4,4,affine=False) MaxPool2d(3,2,1) MaxPool2d(2,ceil_mode=True)
     MaxPool2d(2,return_indices=True) AvgPool2d(3,2,1,True,False) AvgPool2d(2,divisor_override=3)
     AdaptiveAvgPool2d(1) AdaptiveAvgPool2d((3,None)) AdaptiveMaxPool2d((2,3)) Flatten()
+    ZeroPad2d((1,0,2,-1)) ConstantPad2d(1,-2.0) ReflectionPad2d(2) ReplicationPad2d((0,1,2,3))
+    Unfold((3,2),(1,2),(1,0),2)
     """,
     image,
 )
+layer("nn.Fold((7,8),(3,2),(1,2),(1,0),2)", floats(18, 12))
 layer("nn.Embedding(90,8,padding_idx=-1)", np.array([[0, 89], [3, 3]]))
 
 chances, classes = rng.uniform(0.1, 0.9, (2, 5, 6)), np.array([0, 5, 2, 2, 1])

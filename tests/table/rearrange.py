@@ -88,6 +88,13 @@ case(
     dtypes=FEW,
 )
 case(
+    "cartesian_prod",
+    function("cartesian_prod"),
+    lambda *vectors: np.stack(np.meshgrid(*vectors, indexing="ij"), -1).reshape(-1, 2),
+    lambda draw: [small(draw, 1), small(draw, 1)],
+    dtypes=FEW,
+)
+case(
     "meshgrid",
     function("meshgrid"),
     np.meshgrid,

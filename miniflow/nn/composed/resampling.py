@@ -12,7 +12,7 @@ from miniflow.nn.composed.windows import Sizes, Window, check_spatial, patches, 
 from miniflow.ops.arithmetic import where
 from miniflow.ops.creation import arange
 
-__all__ = ["interpolate", "unfold"]
+__all__ = ["fold", "interpolate", "unfold"]
 
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output element its sample lies
 _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # how many dims each resizes
@@ -80,3 +80,24 @@ def unfold(
     strides, dilations = per_dim("stride", stride, 2), per_dim("dilation", dilation, 2)
     windows = list(map(Window, sizes, strides, dilations, margins, margins))
     return patches("unfold", input, windows).flatten(-2).flatten(-4, -2)
+
+
+def fold(
+    input: Tensor,
+    output_size: Sizes,
+    kernel_size: Sizes,
+    dilation: Sizes = 1,
+    padding: Sizes = 0,
+    stride: Sizes = 1,
+) -> Tensor:
+    """From `unfold`'s patches back to (batch, channels, height, width). Overlaps are added."""
+    height, width = per_dim("fold: output_size", output_size, 2)
+    pixels = arange(1, height * width + 1, device=input.device)  # 0 is left for the padding
+    sources = unfold(pixels.view(1, height, width), kernel_size, dilation, padding, stride)
+    taps, places = sources.shape
+    fits = input.ndim in (2, 3) and input.shape[-2] % taps == 0 and input.shape[-1] == places
+    require(fits, f"fold: expected ([batch,] channels * {taps}, {places}), got {input._meta}")
+    planes = (*input.shape[:-2], input.shape[-2] // taps)
+    sums = input.new_zeros((*planes, 1 + height * width))
+    sums = sums.index_add(-1, sources.flatten(), input.reshape(*planes, taps * places))
+    return sums[..., 1:].contiguous().view(*planes, height, width)

@@ -9,10 +9,12 @@ from miniflow.nn.modules.container import *
 from miniflow.nn.modules.conv import *
 from miniflow.nn.modules.dropout import *
 from miniflow.nn.modules.flatten import *
+from miniflow.nn.modules.fold import *
 from miniflow.nn.modules.linear import *
 from miniflow.nn.modules.loss import *
 from miniflow.nn.modules.module import *
 from miniflow.nn.modules.normalization import *
+from miniflow.nn.modules.padding import *
 from miniflow.nn.modules.pooling import *
 from miniflow.nn.modules.sparse import *
 from miniflow.nn.modules.transformer import *

@@ -1,0 +1,86 @@
+"""A choice among classes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from miniflow.base.errors import ArgumentError, require
+from miniflow.base.strides import Size
+from miniflow.core.tensor import Tensor
+from miniflow.ops.limits import finfo
+from miniflow.ops.pointwise import Formula
+from miniflow.ops.rearrange import broadcast_tensors
+from miniflow.primitives.expr import Expr, required
+
+
+def _share(weight: Expr, total: Expr) -> Expr:
+    message = "Categorical: probs must be finite and not negative, with a positive sum"
+    is_valid = (weight >= 0) * (total > 0) * (total < math.inf)
+    return required(weight, is_valid, message, ArgumentError) / total
+
+
+def _log_share(logit: Expr, log_total: Expr) -> Expr:
+    message = "Categorical: logits must not be NaN or +inf, nor all -inf"
+    is_valid = (log_total > -math.inf) * (log_total < math.inf)
+    return required(logit, is_valid, message, ArgumentError) - log_total
+
+
+_SHARE, _LOG_SHARE = Formula("categorical", _share), Formula("categorical", _log_share)
+
+
+class Categorical:
+    """Classes along the last dim, by their weights (`probs`) or those weights' logarithms.
+
+    The attributes `probs` and `logits` are both normalised.
+    """
+
+    def __init__(
+        self,
+        probs: Tensor | None = None,
+        logits: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        require((probs is None) != (logits is None), "Categorical: give either probs or logits")
+        given = logits if probs is None else probs
+        if not isinstance(given, Tensor):
+            raise TypeError(f"Categorical: expected a tensor, got {type(given).__name__}")
+        require(given.ndim and given.shape[-1], f"Categorical: {given._meta} holds no classes")
+        is_checked = validate_args is not False
+        if probs is None:
+            total = given.logsumexp(-1, keepdim=True)
+            self.logits = _LOG_SHARE(given, total) if is_checked else given - total
+            self.probs = self.logits.softmax(-1)
+        else:
+            total = given.sum(-1, keepdim=True)
+            self.probs = _SHARE(given, total) if is_checked else given / total
+            eps = finfo(self.probs.dtype).eps  # keeps the logarithm and its gradient finite
+            self.logits = self.probs.clamp(eps, 1 - eps).log()
+        self.batch_shape, self.event_shape = Size(given.shape[:-1]), Size()
+
+    @property
+    def mode(self) -> Tensor:
+        """The likeliest class."""
+        return self.probs.argmax(-1)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Classes drawn at random, shaped `sample_shape + batch_shape`."""
+        rows = self.probs.reshape(-1, self.probs.shape[-1])
+        draws = rows.multinomial(math.prod(sample_shape), replacement=True)
+        return draws.t().reshape((*sample_shape, *self.batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The logarithm of each class's probability. `value` broadcasts with `batch_shape`."""
+        classes, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
+        return logits.gather(-1, classes[..., :1]).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """In nats. A class that cannot occur adds nothing."""
+        return -(self.probs * self.logits.clamp(min=finfo(self.logits.dtype).min)).sum(-1)
+
+    def perplexity(self) -> Tensor:
+        """The exponential of the entropy."""
+        return self.entropy().exp()
+
+    def __repr__(self) -> str:
+        return f"Categorical(probs: {self.probs.shape})"
