@@ -48,6 +48,7 @@ class Watch:
         self._read: set[str] = set()
         self._classes: set[type] = set()
         self._functions: set[FunctionType] = set()
+        self._waiting: collections.deque[tuple[Any, str]] = collections.deque()
         self._optimizers: set[int] = set()
         self._opaque: dict[int | None, Opaque] = {None: global_streams()}  # the others by id
 
@@ -67,7 +68,18 @@ class Watch:
             self._add_class(thing.__class__)
 
     def add(self, thing: Any, name: str) -> None:
-        """Watch whatever can change in `thing`."""
+        """Watch whatever can change in `thing`. What it leads to waits in a queue, not on the
+        stack: a library's functions name one another in chains too long for that."""
+        self._waiting.append((thing, name))
+        if len(self._waiting) == 1:  # or the loop below is running already
+            try:
+                while self._waiting:
+                    self._visit(*self._waiting[0])
+                    self._waiting.popleft()
+            finally:
+                self._waiting.clear()
+
+    def _visit(self, thing: Any, name: str) -> None:
         if isinstance(thing, dict | list):
             if id(thing) in self.seen:
                 self.seen[id(thing)].is_shared = True
@@ -124,7 +136,7 @@ class Watch:
         for member in [vars(kind)[name] for name in names & vars(kind).keys()]:
             function = getattr(member, "fget", getattr(member, "__func__", member))
             if isinstance(function, FunctionType):
-                self._add_function(function)
+                self.add(function, kind.__name__)
 
     def _add_function(self, function: FunctionType) -> None:
         """Watch its variables, and the attributes and methods that it names."""

@@ -11,9 +11,9 @@ from miniflow.ops.generator import Generator
 from miniflow.ops.random import rand, randn
 
 __all__ = [
-    "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_",
-    "ones_", "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_",
-    "zeros_",
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_",
+    "normal_", "ones_", "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_",
+    "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
 _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "sigmoid": 1.0, "linear": 1.0}
@@ -57,6 +57,15 @@ def eye_(tensor: Tensor) -> Tensor:
     """Ones on a matrix's diagonal, and zeros elsewhere."""
     require(tensor.ndim == 2, f"eye_: expected 2 dims, got {tuple(tensor.shape)}")
     zeros_(tensor).detach().diagonal().fill_(1)
+    return tensor
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Filters with which a convolution passes on as many of its input channels as it can."""
+    fits = tensor.ndim in (3, 4, 5) and groups > 0 and tensor.shape[0] % groups == 0
+    require(fits, f"dirac_: expected filters in {groups} groups, got {tuple(tensor.shape)}")
+    centres = zeros_(tensor).detach()[(..., *(size // 2 for size in tensor.shape[2:]))]
+    centres.unflatten(0, (groups, -1)).diagonal(0, 1, 2).fill_(1)
     return tensor
 
 

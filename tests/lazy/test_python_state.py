@@ -317,3 +317,39 @@ def test_seeding_inside_a_graph_happens_at_every_call(device):
     assert run(flow.nn.Graph.trace(draws)) == run(draws)
     with pytest.raises(flow.TracingError, match="get_state would give the same answer"):
         flow.nn.Graph.trace(lambda x: x + flow.get_rng_state())(flow.ones(2))
+
+
+def test_state_at_the_end_of_a_long_chain_of_functions_is_watched():
+    """A large library's functions name one another in chains longer than Python's stack."""
+    names = {"__name__": "library", "FACTOR": 2}
+    links = "".join(f"def f{i}(): return f{i + 1}\n" for i in range(2000))
+    exec(f"{links}def f2000(): return FACTOR", names)
+    first = names["f0"]
+
+    @flow.compile
+    def step(x):
+        found = first
+        while callable(found):
+            found = found()
+        return x * found
+
+    assert step(flow.ones(())).item() == 2
+    names["FACTOR"] = 3
+    assert step(flow.ones(())).item() == 3
+
+
+def test_state_at_the_end_of_a_long_chain_of_objects_is_watched():
+    first = last = types.SimpleNamespace(next=None, factor=2)
+    for _ in range(2000):
+        first = types.SimpleNamespace(next=first)
+
+    @flow.compile
+    def step(x):
+        node = first
+        while node.next:
+            node = node.next
+        return x * node.factor
+
+    assert step(flow.ones(())).item() == 2
+    last.factor = 3
+    assert step(flow.ones(())).item() == 3

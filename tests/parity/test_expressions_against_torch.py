@@ -56,6 +56,8 @@ def lines(text):
 
 
 AGREE = lines("""
+    fw.nn.init.dirac_(x.clone()); fw.nn.init.dirac_(fw.ones(6, 2, 3, 2), 2)
+    fw.compiler.allow_in_graph(fw.relu)(v)
     fw.cartesian_prod(i, n[0], i); fw.cartesian_prod(v); fw.cartesian_prod(i, i[:0])
     C(logits=x).probs; C(x.abs()).logits; C(logits=m).log_prob(n[:, :1] % 5); C(logits=x).mode
     C(logits=v).log_prob(i); C(T([0.0, 3])).log_prob(one - 1); C(logits=T([-inf, 1, 2])).entropy()
