@@ -3,7 +3,8 @@ classes, and objects with `__slots__`."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CellType, MemberDescriptorType
 from typing import Any
@@ -14,9 +15,7 @@ LONGEST_WATCHED = 4096  # a longer container is data, such as a vocabulary
 
 def items(container: Any) -> dict[Any, Any]:
     if isinstance(container, CellType):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            return {None: container.cell_contents}
-        return {}
+        return {} if (value := _contents(container)) is ABSENT else {None: value}
     if isinstance(container, dict | list):
         return dict(container if isinstance(container, dict) else enumerate(container))
     if isinstance(container, type):
@@ -32,6 +31,25 @@ def get(container: Any, key: Any) -> Any:
     if isinstance(container, list):
         return container[key] if key < len(container) else ABSENT
     return (vars(container) if isinstance(container, type) else items(container)).get(key, ABSENT)
+
+
+def reader(container: Any, key: Any) -> Callable[[], Any]:
+    """`get`, made quick for a slot that every call checks."""
+    if isinstance(container, dict | type):
+        table = vars(container) if isinstance(container, type) else container
+        return functools.partial(table.get, key, ABSENT)
+    if isinstance(container, CellType):
+        return functools.partial(_contents, container)
+    if isinstance(container, list):
+        return functools.partial(get, container, key)
+    return functools.partial(getattr, container, key, ABSENT)
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return ABSENT
 
 
 def put(container: Any, key: Any, value: Any) -> None:
@@ -74,7 +92,7 @@ class Watched:
     def changes(self) -> dict[Any, Any]:
         """The new value under each key that has been assigned to since."""
         before, now = self.before | self.live, items(self.container)
-        keys = (self.only or ()) if self.is_namespace else before | now
+        keys = [key for key in before | now if not self.is_namespace or key in (self.only or ())]
         found = {key: now.get(key, ABSENT) for key in keys}
         return {key: new for key, new in found.items() if not same(new, before.get(key, ABSENT))}
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Callable
 from types import CellType
 from typing import Any
 
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.nested import containers, leaves, signature
-from miniflow.lazy.slots import ABSENT, Watched, get, items, same
+from miniflow.lazy.slots import ABSENT, Watched, get, items, reader, same
 from miniflow.lazy.tracer import Tracer
 from miniflow.lazy.watch import Assignment
 
@@ -39,7 +40,7 @@ class Snapshot:
         # Containers that must stay as a whole are checked in one sweep, and the others by key.
         self._whole: list[Watched] = []
         self._lengths: list[tuple[Any, int, str]] = []
-        self._slots: list[tuple[Any, Any, Any, bool, str]] = []
+        self._slots: list[tuple[Callable[[], Any], Any, bool, str]] = []
         for w, before in exact.items():
             is_complete = w.only is None and isinstance(w.container, dict | list)
             if is_complete and not w.live and before.keys() == w.before.keys():
@@ -49,7 +50,7 @@ class Snapshot:
             if not isinstance(w.container, CellType) and not w.is_namespace:
                 self._lengths.append((w.container, len(w.before), w.name))
             self._slots += [
-                (w.container, k, x, k in w.live, w.name_of(k)) for k, x in before.items()
+                (reader(w.container, k), x, k in w.live, w.name_of(k)) for k, x in before.items()
             ]
         wholes = [w.container for w in self._whole]
         self._views = [c.values() if isinstance(c, dict) else c for c in wholes]
@@ -87,8 +88,8 @@ class Snapshot:
                     if not same(w.before.get(key, ABSENT), now.get(key, ABSENT)):
                         return f"{w.name_of(key)} changed"
             self._remember_objects()
-        for container, key, old, is_live, name in self._slots:
-            new = get(container, key)
+        for read, old, is_live, name in self._slots:
+            new = read()
             if new is not old and not (type(old) is type(new) if is_live else same(old, new)):
                 return f"{name} changed"
         for container, length, name in self._lengths:

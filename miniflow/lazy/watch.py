@@ -25,7 +25,8 @@ from miniflow.lazy.opaque import Opaque, as_opaque, global_streams
 from miniflow.lazy.slots import LONGEST_WATCHED, Watched, items
 from miniflow.lazy.tracer import Tracer, is_traced
 
-_LIBRARIES = {"miniflow", "numpy", *sys.stdlib_module_names}
+# Not followed. einx leads to sympy, whose state takes longer to check than a step takes to run.
+_LIBRARIES = {"miniflow", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
 _PROTOCOLS = ("call", "getitem", "setitem", "getattr", "len", "iter", "next", "contains", "enter")
 _CALLED_WITHOUT_A_NAME = ("forward", "build", *(f"__{name}__" for name in _PROTOCOLS))
 
@@ -43,7 +44,7 @@ class Watch:
         self.seen: dict[int, Watched] = {}  # by the container's id
         self._tracer = tracer
         self._names: set[str] = set(_CALLED_WITHOUT_A_NAME)  # all that the user's code mentions
-        self._objects: list[Watched] = []  # of these, only attributes with such names matter
+        self._unnamed: dict[str, list[Watched]] = {}  # the holders of each other attribute
         self._tallied: set[str] = set()
         self._read: set[str] = set()
         self._classes: set[type] = set()
@@ -100,8 +101,7 @@ class Watch:
         elif hasattr(type(thing), "named_modules"):
             self.add_whole(thing, name)
         elif is_plain_object(thing) and id(vars(thing)) not in self.seen:
-            self._objects.append(watched := self.container(vars(thing), name, self._names))
-            self._add_items(watched, self._names)
+            self._add_named_items(self.container(vars(thing), name, self._names))
             self._add_class(thing.__class__)
         elif isinstance(thing, type):
             self._add_class(thing)
@@ -116,27 +116,30 @@ class Watch:
     def _add_namespace(self, namespace: Any, name: str) -> None:
         """Watch what the user's code names in a class, or in another holder of attributes."""
         if id(namespace) not in self.seen:
-            self._objects.append(watched := self.container(namespace, name, self._names))
+            watched = self.container(namespace, name, self._names)
             watched.is_namespace = True
-            self._add_items(watched, self._names)
+            self._add_named_items(watched)
+
+    def _add_named_items(self, watched: Watched) -> None:
+        """The attributes that the code mentions now. The others wait until some code does."""
+        for key in watched.before.keys() - self._names:
+            self._unnamed.setdefault(key, []).append(watched)
+        self._add_items(watched, [key for key in watched.before if key in self._names])
 
     def _add_items(self, watched: Watched, keys: Iterable[Any]) -> None:
         for key in [key for key in keys if key in watched.before]:
             is_table = key in ("_modules", "_parameters", "_buffers")
-            self.add(watched.before[key], watched.name if is_table else watched.name_of(key))
+            self.add(
+                item := watched.before[key], watched.name if is_table else watched.name_of(key)
+            )
+            if isinstance(watched.container, type):  # a property, or a static or class method
+                self.add(getattr(item, "fget", getattr(item, "__func__", None)), watched.name)
 
     def _add_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if base not in self._classes and _is_users(base.__module__):
                 self._classes.add(base)
                 self._add_namespace(base, base.__name__)
-                self._add_methods(base, self._names)
-
-    def _add_methods(self, kind: type, names: set[str]) -> None:
-        for member in [vars(kind)[name] for name in names & vars(kind).keys()]:
-            function = getattr(member, "fget", getattr(member, "__func__", member))
-            if isinstance(function, FunctionType):
-                self.add(function, kind.__name__)
 
     def _add_function(self, function: FunctionType) -> None:
         """Watch its variables, and the attributes and methods that it names."""
@@ -159,10 +162,9 @@ class Watch:
         self._add_items(watched, variables)
         new = attributes - self._names
         self._names |= new
-        for kind in list(self._classes):
-            self._add_methods(kind, new)
-        for watched in list(self._objects):
-            self._add_items(watched, new)
+        for attribute in new:
+            for holder in self._unnamed.pop(attribute, ()):
+                self._add_items(holder, [attribute])
 
     def add_optimizer(self, optimizer: Any) -> bool:
         """Its hyperparameters, and the numbers in its state, are live: they change every step."""

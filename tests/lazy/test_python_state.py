@@ -353,3 +353,17 @@ def test_state_at_the_end_of_a_long_chain_of_objects_is_watched():
     assert step(flow.ones(())).item() == 2
     last.factor = 3
     assert step(flow.ones(())).item() == 3
+
+
+@pytest.mark.parametrize("kind", [property, staticmethod, classmethod])
+def test_what_any_kind_of_method_reads_is_watched(kind):
+    factor = 2
+    holder = type("Holder", (), {"member": kind(lambda *owner: factor)})()
+
+    def read():  # the name appears only after the object has been met
+        return holder.member if kind is property else holder.member()
+
+    step = flow.compile(lambda x: holder and x * read())
+    assert step(flow.ones(())).item() == 2
+    factor = 3
+    assert step(flow.ones(())).item() == 3
