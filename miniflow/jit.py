@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 __all__ = [
     "Final", "annotate", "export", "ignore", "is_scripting", "is_tracing", "script", "unused",
@@ -16,7 +16,12 @@ def script(obj: Marked) -> Marked:
     return obj
 
 
-export = ignore = unused = script
+export = unused = script
+
+
+def ignore(drop: Any = False) -> Any:
+    """A decorator that changes nothing, with or without a call: `@ignore` or `@ignore()`."""
+    return script if isinstance(drop, bool) else drop
 
 
 def annotate(the_type: object, the_value: Marked) -> Marked:

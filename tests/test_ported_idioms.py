@@ -152,6 +152,8 @@ def test_a_layer_that_is_written_for_torchscript():
     class Layer(nn.Module):
         width: flow.jit.Final[int] = 2
 
+        @flow.jit.ignore
+        @flow.jit.ignore(drop=True)
         def forward(self, x):
             flow._assert(len(x) == self.width, "wrong width")
             with flow.backends.cuda.sdp_kernel(enable_math=False):
