@@ -26,22 +26,18 @@ def items(container: Any) -> dict[Any, Any]:
 
 
 def get(container: Any, key: Any) -> Any:
-    if isinstance(container, dict):
-        return container.get(key, ABSENT)
-    if isinstance(container, list):
-        return container[key] if key < len(container) else ABSENT
-    return (vars(container) if isinstance(container, type) else items(container)).get(key, ABSENT)
+    return reader(container, key)()
 
 
 def reader(container: Any, key: Any) -> Callable[[], Any]:
-    """`get`, made quick for a slot that every call checks."""
+    """What gives a slot's value of the moment. Each call of a graph reads many."""
     if isinstance(container, dict | type):
         table = vars(container) if isinstance(container, type) else container
         return functools.partial(table.get, key, ABSENT)
     if isinstance(container, CellType):
         return functools.partial(_contents, container)
     if isinstance(container, list):
-        return functools.partial(get, container, key)
+        return lambda: container[key] if key < len(container) else ABSENT
     return functools.partial(getattr, container, key, ABSENT)
 
 

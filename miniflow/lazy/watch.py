@@ -27,7 +27,10 @@ from miniflow.lazy.tracer import Tracer, is_traced
 
 # Not followed. einx leads to sympy, whose state takes longer to check than a step takes to run.
 _LIBRARIES = {"miniflow", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
-_PROTOCOLS = ("call", "getitem", "setitem", "getattr", "len", "iter", "next", "contains", "enter")
+_PROTOCOLS = (
+    "call", "contains", "enter", "get", "getattr", "getitem", "iter", "len", "next", "set",
+    "setattr", "setitem",
+)  # fmt: skip
 _CALLED_WITHOUT_A_NAME = ("forward", "build", *(f"__{name}__" for name in _PROTOCOLS))
 
 
@@ -96,7 +99,11 @@ class Watch:
             self.add((thing.__self__, thing.__func__), thing.__self__.__class__.__name__)
         elif isinstance(thing, BuiltinMethodType):
             self.add(thing.__self__, name)
-        elif isinstance(thing, functools.partial):
+        elif isinstance(thing, staticmethod | classmethod):
+            self.add(thing.__func__, name)
+        elif isinstance(thing, property):
+            self.add((thing.fget, thing.fset, thing.fdel), name)
+        elif isinstance(thing, functools.partial | functools.partialmethod):
             self.add((thing.func, *thing.args, *thing.keywords.values()), name)
         elif hasattr(type(thing), "named_modules"):
             self.add_whole(thing, name)
@@ -129,11 +136,7 @@ class Watch:
     def _add_items(self, watched: Watched, keys: Iterable[Any]) -> None:
         for key in [key for key in keys if key in watched.before]:
             is_table = key in ("_modules", "_parameters", "_buffers")
-            self.add(
-                item := watched.before[key], watched.name if is_table else watched.name_of(key)
-            )
-            if isinstance(watched.container, type):  # a property, or a static or class method
-                self.add(getattr(item, "fget", getattr(item, "__func__", None)), watched.name)
+            self.add(watched.before[key], watched.name if is_table else watched.name_of(key))
 
     def _add_class(self, kind: type) -> None:
         for base in kind.__mro__:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import random
 import types
 
@@ -365,5 +366,33 @@ def test_what_any_kind_of_method_reads_is_watched(kind):
 
     step = flow.compile(lambda x: holder and x * read())
     assert step(flow.ones(())).item() == 2
+    factor = 3
+    assert step(flow.ones(())).item() == 3
+
+
+@pytest.mark.parametrize("way", ["setter", "__set__", "__setattr__", "partialmethod"])
+def test_what_an_assignment_reads_on_its_way_is_watched(way):
+    factor = 2
+
+    def store(owner, x):
+        vars(owner)["stored"] = x * factor
+
+    descriptor = type("Descriptor", (), {"__set__": lambda self, owner, x: store(owner, x)})
+    members = {
+        "setter": {"member": property(fset=store)},
+        "__set__": {"member": descriptor()},
+        "__setattr__": {"__setattr__": lambda owner, name, x: store(owner, x)},
+        "partialmethod": {"member": property(fset=lambda owner, x: owner.put(x))},
+    }[way]
+    if way == "partialmethod":
+        members["put"] = functools.partialmethod(store)
+    holder = type("Holder", (), members)()
+
+    @flow.compile
+    def step(x):
+        holder.member = x
+        return holder.stored + 0
+
+    assert [step(flow.ones(())).item() for _ in range(3)] == [2, 2, 2]
     factor = 3
     assert step(flow.ones(())).item() == 3
