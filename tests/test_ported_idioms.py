@@ -133,6 +133,14 @@ def test_categorical_refuses_what_is_no_distribution(name, values):
         flow.distributions.Categorical(**{name: flow.tensor(values, dtype=flow.float32)})
 
 
+def test_a_class_is_a_whole_number():
+    choice = flow.distributions.Categorical(flow.tensor([1.0, 3.0]))
+    assert choice.log_prob(flow.tensor(1.0)).exp().item() == pytest.approx(0.75)
+    for value in (0.5, np.nan):
+        with pytest.raises(ValueError, match="whole number"):
+            choice.log_prob(flow.tensor(value))
+
+
 @pytest.mark.parametrize("transposed", [(False, True), (True, False), (True, True)])
 def test_matmul_with_oneflows_options(transposed):
     a, b = np.random.default_rng(0).standard_normal((2, 2, 3, 3))

@@ -11,13 +11,12 @@ from miniflow.core.tensor import Tensor
 from miniflow.ops.limits import finfo
 from miniflow.ops.pointwise import Formula
 from miniflow.ops.rearrange import broadcast_tensors
+from miniflow.ops.sampling import checked_weight
 from miniflow.primitives.expr import Expr, required
 
 
 def _share(weight: Expr, total: Expr) -> Expr:
-    message = "Categorical: probs must be finite and not negative, with a positive sum"
-    is_valid = (weight >= 0) * (total > 0) * (total < math.inf)
-    return required(weight, is_valid, message, ArgumentError) / total
+    return checked_weight(weight, total, name="Categorical: probs") / total
 
 
 def _log_share(logit: Expr, log_total: Expr) -> Expr:
@@ -26,7 +25,12 @@ def _log_share(logit: Expr, log_total: Expr) -> Expr:
     return required(logit, is_valid, message, ArgumentError) - log_total
 
 
+def _whole(value: Expr, floor: Expr) -> Expr:
+    return required(value, value <= floor, "log_prob: a class is a whole number", ArgumentError)
+
+
 _SHARE, _LOG_SHARE = Formula("categorical", _share), Formula("categorical", _log_share)
+_WHOLE = Formula("categorical", _whole)
 
 
 class Categorical:
@@ -71,6 +75,8 @@ class Categorical:
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The logarithm of each class's probability. `value` broadcasts with `batch_shape`."""
+        if value.is_floating_point():
+            value = _WHOLE(value, value.floor())
         classes, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, classes[..., :1]).squeeze(-1)
 

@@ -43,18 +43,18 @@ def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Generator | None = 
     return copy_(self, _coins(self, p, generator))
 
 
-def _checked_weight(weight: Expr, total: Expr) -> Expr:
-    message = "multinomial: weights must be finite and not negative, with a positive sum"
+def checked_weight(weight: Expr, total: Expr, *, name: str = "multinomial: weights") -> Expr:
+    message = f"{name} must be finite and not negative, with a positive sum"
     return required(
         weight, (weight >= 0) * (total > 0) * (total < math.inf), message, ArgumentError
     )
 
 
 def _race(weight: Expr, total: Expr, time: Expr) -> Expr:
-    return _checked_weight(weight, total) / total / time
+    return checked_weight(weight, total) / total / time
 
 
-_WEIGHT, _RACE = Formula("multinomial", _checked_weight), Formula("multinomial", _race)
+_WEIGHT, _RACE = Formula("multinomial", checked_weight), Formula("multinomial", _race)
 
 
 @method

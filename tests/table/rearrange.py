@@ -189,3 +189,21 @@ case(
     lambda draw: [small(draw, 2)],
     dtypes=FEW,
 )
+
+
+def folded(patches):
+    """Windows of 2 x 2 on an image of 3 x 4."""
+    image = np.zeros((len(patches), 2, 3, 4))
+    taps = patches.reshape(len(patches), 2, 2, 2, 2, 3)
+    for i, j in np.ndindex(2, 2):
+        image[..., i : i + 2, j : j + 3] += taps[:, :, i, j]
+    return image
+
+
+case(
+    "fold",
+    lambda fw, patches: fw.nn.functional.fold(patches, (3, 4), 2),
+    folded,
+    lambda draw: [draw.values([draw.integer(1, 3), 8, 6])],
+    dtypes=FEW,
+)
