@@ -27,10 +27,21 @@ def plain_rotary(fw: Any, x: Any, cos: Any, sin: Any) -> Any:
     return x * cos[:, None] + fw.cat([-x[..., half:], x[..., :half]], dim=-1) * sin[:, None]
 
 
+def plain_rotary_from_base(fw: Any, x: Any) -> Any:
+    length, size = x.shape[1], x.shape[3]
+    frequencies = 1e4 ** (fw.arange(size, device=x.device) % (size // 2) * (-2 / size))
+    angles = fw.arange(length, device=x.device)[:, None] * frequencies
+    return plain_rotary(fw, x, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+
+
 def causal_attention(fw: Any, *qkv: Any) -> Any:
     return fw.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
 
 
+ROTATED = {
+    "cuda": [(32, 2048, 16, 128), (16, 512, 8, 64)],
+    "cpu": [(4, 2048, 16, 128), (8, 256, 4, 64)],
+}
 GATED = {"cuda": [(65536, 2048), (8192, 1408)], "cpu": [(8192, 2048), (2048, 704)]}
 BIASED = {"cuda": [(65536, 2048), (16384, 1536)], "cpu": [(8192, 2048), (768, 512)]}
 NORMED = {
@@ -43,12 +54,16 @@ OPS = {
         rotary,
         lambda size: [size, *[(size[1], size[3])] * 2],
         (2, 2),
-        {
-            "cuda": [(32, 2048, 16, 128), (16, 512, 8, 64)],
-            "cpu": [(4, 2048, 16, 128), (8, 256, 4, 64)],
-        },
+        ROTATED,
         plain_rotary,
         varying=slice(1),
+    ),
+    "rotary_base": Op(
+        lambda fw, x: fw._C.fused_apply_rotary_emb(x, x_layout="BMHK"),
+        lambda size: [size],
+        (2, 2),
+        ROTATED,
+        plain_rotary_from_base,
     ),
     "gelu_mul": Op(
         lambda fw, x, y: fw._C.fused_fast_gelu_mul(x, y),

@@ -77,7 +77,7 @@ def describe(row: dict[str, Any], peers: list[str]) -> str:
 
 
 def line(op: str, size: str, direction: str, ours: str, *cells: str) -> str:
-    return f"{op:11}{size:16}{direction:9}{ours:>9}" + "".join(f"{cell:>17}" for cell in cells)
+    return f"{op:12}{size:16}{direction:9}{ours:>9}" + "".join(f"{cell:>17}" for cell in cells)
 
 
 def main() -> None:

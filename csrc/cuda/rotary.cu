@@ -4,11 +4,17 @@
 #include "common/rotary.h"
 #include "cuda/kernel.cuh"
 
-MF_INLINE void cos_and_sin(double turns, float& cos, float& sin) {
-  sincospif(2 * float(turns - rint(turns)), &sin, &cos);
-}
-MF_INLINE void cos_and_sin(double turns, double& cos, double& sin) {
-  sincospi(2 * turns, &sin, &cos);
+// As exactly as elements of type X can show: within half a turn, __sincosf is good to 1e-6.
+template <class X>
+MF_INLINE void cos_and_sin(double turns, Compute<X>& cos, Compute<X>& sin) {
+  const Compute<X> rest = turns - rint(turns);
+  if constexpr (sizeof(X) == 2) {
+    __sincosf(rest * float(kRadiansPerTurn), &sin, &cos);
+  } else if constexpr (sizeof(X) == 4) {
+    sincospif(2 * rest, &sin, &cos);
+  } else {
+    sincospi(2 * rest, &sin, &cos);
+  }
 }
 
 // The compiler splits some of this kernel's plain 16-byte stores into four, hence the assembly.
@@ -24,7 +30,7 @@ MF_INLINE void store_whole(X* target, const Pack<X, N>& pack) {
 }
 
 // The cosines and sines of the two packs, which start at the channels `first` and `first + gap`.
-template <class Table, int N, bool INTERVAL, class T>
+template <class X, class Table, int N, bool INTERVAL, class T>
 MF_INLINE void find_angles(const RotaryParams& p, i64 position, int first, int gap, T* cos,
                            T* sin) {
   if constexpr (!is_same<Table, void>) {
@@ -49,7 +55,7 @@ MF_INLINE void find_angles(const RotaryParams& p, i64 position, int first, int g
       const int frequency = INTERVAL ? (first + i / N * gap) / 2 : first;  // of the pack's first
       turns =
           i % N ? turns * ratio : position * exp2(log_ratio * frequency) * (1 / kRadiansPerTurn);
-      cos_and_sin(turns, cos[i], sin[i]);
+      cos_and_sin<X>(turns, cos[i], sin[i]);
       cos[i + kPartner] = cos[i], sin[i + kPartner] = sin[i];
     }
   }
@@ -104,7 +110,7 @@ __global__ void rotary(MF_PARAMS(RotaryParams) p) {
   i64 position;
   if (!find_position(p, b, plane, m, position)) return;
   T cos[2 * N], sin[2 * N], cross[2 * N];
-  find_angles<Table, N, INTERVAL>(p, position, first, gap, cos, sin);
+  find_angles<X, Table, N, INTERVAL>(p, position, first, gap, cos, sin);
 #pragma unroll
   for (int i = 0; i < 2 * N; ++i) {
     const T sine = p.is_transposed ? -sin[i ^ kPartner] : sin[i];
