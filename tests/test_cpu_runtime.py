@@ -44,10 +44,11 @@ def test_the_other_instruction_sets(name):
         for case in SLICE
         for dtype in ("float32", "bfloat16")
     ]
-    edges = [f"{TESTS}/test_cpu_gemm.py", f"{TESTS}/test_cpu_attention.py"]
+    edges = [f"{TESTS}/test_cpu_gemm.py", f"{TESTS}/test_attention_edges.py"]
     options = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
     threads = {"OMP_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "1"}  # ours, and NumPy's
-    done = run_python(*options, *table, *edges, MINIFLOW_ISA=name, **threads)
+    settings = {"MINIFLOW_ISA": name, "CUDA_VISIBLE_DEVICES": "", **threads}
+    done = run_python(*options, *table, *edges, **settings)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -21,7 +21,10 @@ struct AttentionParams {
   AttentionTensor k;
   AttentionTensor v;
   AttentionTensor out;
-  AttentionTensor lse;   // one column in the compute type; -inf for a query that sees nothing
+  // Each query's log-sum-exp, in the compute type; -inf if it sees nothing. With a bias it stays in
+  // two parts, the largest score and the total of exp(score - largest): added to a score of -1e9,
+  // the total's logarithm would be rounded away.
+  AttentionTensor lse;
   AttentionTensor bias;  // rows are a sequence's queries, and columns its keys; may be null
   i64 dtype;
   i64 bias_dtype;  // kBool means attend where true

@@ -88,8 +88,13 @@ struct Head {
     return rows(x, p.dtype, sequence.first_key, key_head());
   }
   template <class T>
-  T& lse(i64 query) const {
-    return query_rows(p.lse, query).as<T>()(0, 0);
+  T& lse(i64 query, int part = 0) const {
+    return query_rows(p.lse, query).as<T>()(0, part);
+  }
+  template <class T>
+  void write_lse(i64 query, T peak, T total) const {
+    lse<T>(query) = p.bias.data ? peak : peak + math::log(total);
+    if (p.bias.data) lse<T>(query, 1) = total;
   }
 
   // What the bias adds to one query's scores for `count` keys. A boolean one adds 0 or kHidden.

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     dropout_key: Buffer | None  # None without dropout
     dropout_p: Buffer | None
     out: Buffer
-    lse: Buffer  # [batch, head, row]
+    lse: Buffer  # [batch, head, row, part]
     mask_type: str
     batch: int
     queries: int  # the most in a sequence
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
         """Those of AttentionParams."""
         return {
             **{name: tensor_fields(getattr(self, name)) for name in ("q", "k", "v", "out")},
-            "lse": by_head_fields(self.lse.view((*self.lse.shape, 1), (*self.lse.strides, 0))),
+            "lse": by_head_fields(self.lse),
             "bias": by_head_fields(self.bias),
             "dtype": self.q.dtype._code,
             "bias_dtype": self.bias and self.bias.dtype._code,
@@ -98,6 +98,7 @@ def gradient_params(plan: Plan, problem: Problem, gradients: Gradients, rows: in
         gradients=gradients.fields(problem),
         shifts=plan.scratch(shape, problem.lse.dtype),
         deltas=plan.scratch(shape, problem.lse.dtype),
+        factors=problem.bias and plan.scratch(shape, problem.lse.dtype),
         padded_queries=shape[2],
     )
 

@@ -41,7 +41,7 @@ class _Tiling(NamedTuple):
     def shared_bytes(self, residents: int) -> int:
         row_bytes = round_up(self.columns * self.dtype.itemsize, 128)
         streamed = 2 * self.stages * self.step
-        statistics = streamed * dtypes.compute_type(self.dtype).itemsize
+        statistics = 3 * self.stages * self.step * dtypes.compute_type(self.dtype).itemsize
         return (streamed + residents * self.rows) * row_bytes + statistics
 
     def blocks(self, batch: int, heads: int, rows: int) -> int:
@@ -77,11 +77,11 @@ def forward(plan: Plan, problem: Problem) -> None:
     steps = ceil_div(problem.keys, tiling.step)
     splits = max(min(wanted, steps, _MOST_SPLITS), 1) if steps > _UNSPLIT_STEPS else 1
 
-    results, out, lse = problem.lse.meta.numel, None, None
+    results, out, lse = math.prod(problem.lse.shape[:3]), None, None
     if splits > 1:
         shape = problem.out.shape
         parts = plan.scratch((splits * shape[0], *shape[1:]), problem.lse.dtype)
-        sums = plan.scratch((*parts.shape[:3], 1), problem.lse.dtype)
+        sums = plan.scratch((*parts.shape[:3], problem.lse.shape[3]), problem.lse.dtype)
         if problem.query_starts:  # some rows may belong to no sequence
             fill(plan, sums, -math.inf)
         out, lse = (tensor_fields(x.narrow(0, 0, shape[0])) for x in (parts, sums))

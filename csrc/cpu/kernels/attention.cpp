@@ -74,8 +74,7 @@ void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_tas
     scale_columns(sums.from(0, i), p.value_size, total == 0 ? total : 1 / total);
   }
   unpack(head.query_rows(p.out, first_query), sums.transposed(), queries, p.value_size, w.q);
-  for (i64 i = 0; i < width; ++i) w.peaks[i] += math::log(w.totals[i]);
-  for (i64 i = 0; i < queries; ++i) head.lse<T>(first_query + i) = w.peaks[i];
+  for (i64 i = 0; i < queries; ++i) head.write_lse(first_query + i, w.peaks[i], w.totals[i]);
 }
 
 // A task takes one key head of one sequence. Where there are too few of those to go round, several
@@ -97,9 +96,9 @@ void attend_in_tiles(const AttentionParams& p) {
   });
 }
 
-// The softmax of one row of products, in place. Returns the log-sum-exp.
+// The softmax of one row of products, in place.
 template <class T>
-T softmax_row(const Head& head, T* row, i64 keys, T* spare) {
+void softmax_row(const Head& head, T* row, i64 keys, T* spare) {
   rescale(row, keys, T(real_of(head.p.scale)));
   if (head.p.bias.data) {
     head.read_bias(spare, 0, 0, keys);
@@ -118,7 +117,7 @@ T softmax_row(const Head& head, T* row, i64 keys, T* spare) {
   }
   const T total = sum_of_lanes<T>(totals);
   if (total != 0) rescale(row, keys, 1 / total);
-  return peak + math::log(total);
+  head.write_lse(0, peak, total);
 }
 
 // The only query of `count` heads that share a key head. A tile would use one lane of each vector,
@@ -137,10 +136,7 @@ void decode(const Head& first, i64 count) {
   pack(q, queries, count, p.head_size);
   with_elements<T>(first.key_rows(p.k),
                    [&](auto k) { dot_rows(weights, q, k, count, keys, p.head_size); });
-  for (i64 i = 0; i < count; ++i) {
-    sibling(i).template lse<T>(0) =
-        softmax_row(sibling(i), weights.row(i), keys, weights.row(count));
-  }
+  for (i64 i = 0; i < count; ++i) softmax_row(sibling(i), weights.row(i), keys, weights.row(count));
 
   constexpr i64 kBand = 32;
   const Stored v = first.key_rows(p.v);

@@ -78,27 +78,6 @@ void add_to_dbias(const AttentionTensor& dbias, const Tile<T>& tile, Block<T> ds
   }
 }
 
-// Where a huge bias such as -1e9 lies on all of a query's keys, rounding drops the sum from its
-// log-sum-exp, and the weights no longer add up to 1. Every gradient is linear in dout, so dividing
-// that by their total puts all of them right.
-template <class T>
-void renormalize(Workspace<T>& w, Tile<T> tile, Block<T> dout, i64 width) {
-  const auto is_coarse = [](T lse) { return std::abs(lse) > 1024 && lse != kHidden<T>; };
-  if (std::none_of(w.lse, w.lse + tile.queries, is_coarse)) return;
-  T totals[kMaxTileQueries] = {};
-  while (tile.advance()) {
-    tile.score({w.weights, width}, {w.q_transposed, width}, w.spare);
-    for (i64 i = 0; i < tile.queries; i += kLanes<T>) {
-      for (i64 at = i; at < tile.keys * width; at += width) {
-        store(totals + i, load(totals + i) + weight_under(load(w.lse + i), load(w.weights + at)));
-      }
-    }
-  }
-  for (i64 i = 0; i < tile.queries; ++i) {
-    if (is_coarse(w.lse[i])) rescale(dout.row(i), dout.row_stride, 1 / totals[i]);
-  }
-}
-
 // Writes dq for one block of queries, and adds their share to the other gradients.
 template <class T>
 void attend_backward(const AttentionGradParams& g, const Head& head, const KeysAndValues<T>& packed,
@@ -118,8 +97,11 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
   std::fill(dout.row(queries), dout.row(width), 0);
   copy(q_transposed, q.transposed(), q.row_stride, padded<T>(queries));
   for (i64 i = 0; i < width; ++i) w.lse[i] = i < queries ? head.lse<T>(first_query + i) : 0;
-  Tile<T> tile{head, packed, next_task, first_query, queries};
-  if (p.bias.data) renormalize(w, tile, dout, width);
+  // With a bias the weights lack their division by the total. The gradients are linear in dout.
+  for (i64 i = 0; i < queries && p.bias.data; ++i) {
+    const T total = head.lse<T>(first_query + i, 1);
+    if (total != 0) rescale(dout.row(i), dout.row_stride, 1 / total);
+  }
   copy(dout_transposed, dout.transposed(), dout.row_stride, padded<T>(queries));
   for (i64 i = 0; i < width; ++i) {
     Vector<T> products = {};
@@ -129,6 +111,7 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
     w.means[i] = sum_of_lanes<T>(products);
   }
 
+  Tile<T> tile{head, packed, next_task, first_query, queries};
   while (tile.advance()) {
     const Block<T> values = packed.values.from(tile.first_key, 0);
     const Block<T> dk = sums.dk.from(tile.first_key, 0), dv = sums.dv.from(tile.first_key, 0);

@@ -24,7 +24,7 @@ struct Tiling {
     return {streamed(STAGES, 0).data + which * Resident::kBytes};
   }
   static MF_INLINE Compute<T>* statistics(int stage, int which) {
-    return reinterpret_cast<Compute<T>*>(resident(2).data) + (2 * stage + which) * STEP;
+    return reinterpret_cast<Compute<T>*>(resident(2).data) + (3 * stage + which) * STEP;
   }
 
   // Calls load(step, stage) and later use(step, stage) for the steps in [first, end). With two

@@ -1,6 +1,6 @@
 // The backward pass for any GPU: see score_gradients.cuh for the maths.
 #include "cuda/attention/general.cuh"
-#include "cuda/attention/score_gradients.cuh"
+#include "cuda/attention/leaks.cuh"
 
 // The additions meet only where dbias is broadcast; a deterministic plan gives it every axis.
 template <class C, int N>
@@ -46,11 +46,14 @@ __global__ void __launch_bounds__(Config::kThreads)
     recompute_probabilities<T, Bias>(probabilities, statistics, p, numbers.scale, s, at);
     multiply_rows(ds, dout, my.warp_row, v);
     const DropoutMask<DROPOUT, false, kStep / 2> kept(p, numbers, s.batch, at);
-    score_gradients(ds, probabilities, statistics, kept);
+    score_gradients<Bias>(ds, probabilities, statistics, kept);
     if (BIAS_GRADIENT && my.column == 0) add_bias_gradient(g.dbias, ds, numbers.gain, s, at);
     accumulate(dq, ds, k, my.column);
   });
 
+  if (may_have_leaked(dq, statistics.deltas)) {
+    redo_query_gradient(dq, statistics, g, numbers, s, {my.head, query, 0}, my.column);
+  }
   const C factor = numbers.scale * numbers.gain;
   const Matrix<T> to = s.by_query<T>(g.dq, my.head, p.head_size).from(query, my.column);
   store_fragment(to, dq, {factor, factor}, q, my.warp_row);
@@ -86,26 +89,30 @@ __global__ void __launch_bounds__(Config::kThreads)
         const i64 at = statistics_offset(params, s.batch, head, step * kStep + i);
         copy_chunk(Config::statistics(stage, 0) + i, static_cast<C*>(params.shifts) + at);
         copy_chunk(Config::statistics(stage, 1) + i, static_cast<C*>(params.deltas) + at);
+        if constexpr (!is_same<Bias, void>) {
+          copy_chunk(Config::statistics(stage, 2) + i, static_cast<C*>(params.factors) + at);
+        }
       }
     };
     Config::stream(first, end, load, [&](int step, int stage) {
       const Corner at = {head, step * kStep, key};
       if (at.query + kStep <= s.first_to_see(key)) return;
       const auto q = Config::streamed(stage, 0), dout = Config::streamed(stage, 1);
-      const ColumnStatistics<C> statistics = {Config::statistics(stage, 0),
-                                              Config::statistics(stage, 1)};
+      const ColumnStatistics<C> statistics = {
+          Config::statistics(stage, 0), Config::statistics(stage, 1), Config::statistics(stage, 2)};
       C probabilities[kStep / 2], ds[kStep / 2];
       multiply_rows(probabilities, k, my.warp_row, q);
       recompute_probabilities<T, Bias>(probabilities, statistics, p, numbers.scale, s, at);
       multiply_rows(ds, v, my.warp_row, dout);
       const DropoutMask<DROPOUT, true, kStep / 2> kept(p, numbers, s.batch, at);
-      score_gradients(ds, probabilities, statistics, kept);
+      score_gradients<Bias>(ds, probabilities, statistics, kept);
       kept.apply(probabilities);
       accumulate(dv, probabilities, dout, my.column);
       accumulate(dk, ds, q, my.column);
     });
   }
 
+  clear_unseen(dk, dv, s, key);
   const C gain = numbers.gain, factor = numbers.scale * gain;
   const Matrix<T> dk_rows = s.by_key<T>(g.dk, my.head, p.head_size).from(key, my.column);
   const Matrix<T> dv_rows = s.by_key<T>(g.dv, my.head, p.value_size).from(key, my.column);

@@ -1,10 +1,11 @@
 // The forward pass for any GPU. With few queries, as in decoding, several blocks may split the keys
 // between them; each then writes a result of its own, and merge_splits weighs them together.
 #include "cuda/attention/general.cuh"
+#include "cuda/attention/leaks.cuh"
 
 struct FlashParams {
   AttentionParams attention;
-  // With splits: contiguous [split, batch, row, head, column] and [split, batch, row, head].
+  // With splits: contiguous [split, batch, row, head, column] and [split, batch, row, head, part].
   AttentionTensor split_out;
   AttentionTensor split_lse;
   i64 splits;
@@ -45,11 +46,16 @@ __global__ void __launch_bounds__(Config::kThreads)
     accumulate(out, scores, Config::streamed(stage, 1), my.column);
   });
 
-  Matrix<C> lse = s.by_query<C>(SPLIT ? params.split_lse : p.lse, my.head, 1).from(query);
-  if constexpr (SPLIT) lse.data += blockIdx.y * params.results;
   C factor[2];
   softmax.finish(factor, numbers.gain);
+  constexpr int kParts = is_same<Bias, void> ? 1 : 2;
+  Matrix<C> lse = s.by_query<C>(SPLIT ? params.split_lse : p.lse, my.head, kParts).from(query);
+  if constexpr (SPLIT) lse.data += blockIdx.y * params.results * kParts;
   if (my.column == 0) softmax.write_lse(lse);
+  if (may_have_leaked(out, softmax.total)) {
+    const Corner at = {my.head, query, first * kStep};
+    redo_output<T, Bias>(out, factor, p, numbers, s, at, end * kStep, my.column);
+  }
   if constexpr (SPLIT) {
     Matrix<C> to = s.by_query<C>(params.split_out, my.head, p.value_size).from(query, my.column);
     to.data += blockIdx.y * params.results * p.value_size;
@@ -65,17 +71,20 @@ template <class T>
 __global__ void merge_splits(MF_PARAMS(FlashParams) params) {
   using C = Compute<T>;
   const AttentionParams& p = params.attention;
-  const C* lse = static_cast<const C*>(params.split_lse.data) + blockIdx.x;
+  const bool in_parts = p.bias.data;
+  const C* lse = static_cast<const C*>(params.split_lse.data) + (blockIdx.x << in_parts);
+  const i64 lse_stride = params.results << in_parts;
   const C* parts = static_cast<const C*>(params.split_out.data) + blockIdx.x * p.value_size;
   const int splits = params.splits, column = min(threadIdx.x, u32(p.value_size) - 1);
 
   C top = -math::infinity<C>(), total = 0, sum = 0;
-  for (int i = lane(); i < splits; i += kWarp) top = math::maximum(top, lse[i * params.results]);
+  for (int i = lane(); i < splits; i += kWarp) top = math::maximum(top, lse[i * lse_stride]);
   top = warp_reduce(top, Max());
   _Pragma("unroll 8") for (int i = 0; i < splits; ++i) {
-    const C own = lse[i * params.results], part = parts[i * params.results * p.value_size + column];
+    const C own = lse[i * lse_stride], part = parts[i * params.results * p.value_size + column];
     const bool blind = own == -math::infinity<C>();  // then its part may not have been written
-    const C weight = blind ? 0 : math::exp(own - top);
+    const C own_total = in_parts ? lse[i * lse_stride + 1] : 1;
+    const C weight = blind ? 0 : math::exp(own - top) * own_total;
     total += weight;
     sum += blind ? 0 : weight * part;
   }
@@ -86,5 +95,6 @@ __global__ void merge_splits(MF_PARAMS(FlashParams) params) {
   T* out = static_cast<T*>(p.out.data) + offset_of(p.out, batch, row, head);
   if (threadIdx.x < p.value_size) out[column] = convert<T>(total == 0 ? 0 : sum / total);
   C* merged = static_cast<C*>(p.lse.data) + offset_of(p.lse, batch, row, head);
-  if (threadIdx.x == 0) *merged = top + math::log(total);
+  if (threadIdx.x == 0) merged[0] = in_parts ? top : top + math::log(total);
+  if (threadIdx.x == 0 && in_parts) merged[1] = total;
 }

@@ -1,6 +1,6 @@
 // The backward pass on Hopper: see score_gradients.cuh for the maths.
 #include "cuda/attention/hopper.cuh"
-#include "cuda/attention/score_gradients.cuh"
+#include "cuda/attention/leaks.cuh"
 
 struct QueryGradientMaps {
   TensorMap q, k, v, dout, out, dq;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
       pin(probabilities);
       finish_product<0>(ds);
       pipe.stream.release(v);
-      score_gradients(ds, probabilities, statistics, kept);
+      score_gradients<void>(ds, probabilities, statistics, kept);
       u32 rounded[kStep / 4];
       round_fragment<T>(rounded, ds);
       start_accumulate(dq, rounded, Pipe::streamed(k));
@@ -80,6 +80,9 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
     if (previous >= 0) pipe.stream.release(previous);
     pipe.stream.skip(2 * (steps_over(s.keys_seen(task.row, Pipe::kRows), kStep) - steps));
 
+    if (may_have_leaked(dq, statistics.deltas)) {
+      redo_query_gradient(dq, statistics, params.gradients, numbers, s, {task.head, query, 0}, 0);
+    }
     pipe.meet_warpgroup();
     const float factor = numbers.scale * numbers.gain;
     pipe.stage(q, task, dq, {factor, factor});
@@ -141,7 +144,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
         recompute_probabilities<T, void>(probabilities, statistics, p, numbers.scale, s, at);
         pin(probabilities);
         finish_product<0>(ds);
-        score_gradients(ds, probabilities, statistics, kept);
+        score_gradients<void>(ds, probabilities, statistics, kept);
         u32 rounded[kStep / 4], rounded_ds[kStep / 4];
         round_fragment<T>(rounded, probabilities);
         kept.apply_to_pairs(rounded);
@@ -156,6 +159,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
       }
     }
 
+    clear_unseen(dk, dv, s, key);
     pipe.meet_warpgroup();
     const float gain = numbers.gain, factor = numbers.scale * gain;
     pipe.stage(k, task, dk, {factor, factor});

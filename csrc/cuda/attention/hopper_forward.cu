@@ -1,5 +1,6 @@
 // The forward pass on Hopper, for 16-bit floats with no bias and whole sequences.
 #include "cuda/attention/hopper.cuh"
+#include "cuda/attention/leaks.cuh"
 
 struct ForwardMaps {
   TensorMap q, k, v, out;
@@ -74,10 +75,13 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
 
     float factor[2];
     softmax.finish(factor, numbers.gain);
+    softmax.write_lse(s.by_query<float>(p.lse, task.head, 1).from(query));
+    if (may_have_leaked(out, softmax.total)) {
+      redo_output<T, void>(out, factor, p, numbers, s, {task.head, query, 0}, s.keys, 0);
+    }
     pipe.meet_warpgroup();
     pipe.stage(q, task, out, factor);
     pipe.send(slot, task, &maps.out, 1);
-    softmax.write_lse(s.by_query<float>(p.lse, task.head, 1).from(query));
     __syncwarp();  // or the compiler takes the whole loop over tasks to be divergent
   };
 

@@ -13,6 +13,7 @@ struct FlashGradParams {
   // type.
   void* shifts;
   void* deltas;
+  void* factors;  // null without a bias
   i64 padded_queries;
 };
 
@@ -26,16 +27,19 @@ struct RowStatistics {
   using C = Compute<T>;
   C shifts[2];  // the log-sum-exp as an exponent; infinite where all probabilities must be zero
   C deltas[2] = {};
+  C factors[2];  // with a bias, a shift is the largest score alone, and this is 1 / total
+  static constexpr bool kBiased = !is_same<Bias, void>;
 
   // Works them out for a warp's 16 queries, and leaves a copy for the second kernel.
   template <int COLUMNS>
   MF_INLINE void compute(const FlashGradParams& params, const Sequence& s, int head, int query) {
     const AttentionParams& p = params.gradients.forward;
-    const Matrix<C> lse = s.by_query<C>(p.lse, head, 1).from(query);
+    const Matrix<C> lse = s.by_query<C>(p.lse, head, 1 + kBiased).from(query);
     MF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = lane_row() + 8 * half;
       shifts[half] = row < lse.rows ? *lse.at(row, 0) : -math::infinity<C>();
+      if (kBiased) factors[half] = shifts[half] == -math::infinity<C>() ? 0 : 1 / *lse.at(row, 1);
     }
     add_products<COLUMNS>(s.by_query<T>(p.out, head, p.value_size).from(query),
                           s.by_query<T>(params.gradients.dout, head, p.value_size).from(query));
@@ -50,6 +54,7 @@ struct RowStatistics {
       if (lane_column() == 0) {
         static_cast<C*>(params.shifts)[at] = shifts[half];
         static_cast<C*>(params.deltas)[at] = deltas[half];
+        if (kBiased) static_cast<C*>(params.factors)[at] = factors[half];
       }
     }
   }
@@ -90,6 +95,7 @@ struct RowStatistics {
   static constexpr bool kTransposed = false;
   MF_INLINE C shift(int i) const { return shifts[half_of(i)]; }
   MF_INLINE C delta(int i) const { return deltas[half_of(i)]; }
+  MF_INLINE C factor(int i) const { return factors[half_of(i)]; }
 };
 
 // The same from shared memory, where a fragment's columns are queries.
@@ -97,10 +103,12 @@ template <class C>
 struct ColumnStatistics {
   const C* shifts;
   const C* deltas;
+  const C* factors;
 
   static constexpr bool kTransposed = true;
   MF_INLINE C shift(int i) const { return of_column(shifts, i); }
   MF_INLINE C delta(int i) const { return of_column(deltas, i); }
+  MF_INLINE C factor(int i) const { return of_column(factors, i); }
 
   static MF_INLINE C of_column(const C* values, int i) {
     return load_pack<C, 2>(values, lane_column() + column_of(i & ~1)).at[i % 2];
@@ -118,14 +126,17 @@ MF_INLINE void recompute_probabilities(C (&x)[N], const Statistics& statistics,
   const C factor = Exp::kFolded ? scale * Exp::kUnit : 1;
   MF_UNROLL
   for (int i = 0; i < N; ++i) x[i] = Exp::of(x[i] * factor - statistics.shift(i));
+  if constexpr (!is_same<Bias, void>) MF_FOR_EACH(i, N) x[i] *= statistics.factor(i);
   hide<Statistics::kTransposed>(x, s, at, C(0));
 }
 
 // Turns dP into dS, short of dropout's gain.
-template <class C, int N, class Statistics, class Mask>
+template <class Bias, class C, int N, class Statistics, class Mask>
 MF_INLINE void score_gradients(C (&dp)[N], const C (&probabilities)[N],
                                const Statistics& statistics, const Mask& kept) {
   MF_UNROLL
-  for (int i = 0; i < N; ++i)
+  for (int i = 0; i < N; ++i) {
     dp[i] = probabilities[i] * (kept.apply(dp[i], i) - statistics.delta(i));
+    if (!is_same<Bias, void> && probabilities[i] == 0) dp[i] = 0;  // a hidden value may be NaN
+  }
 }

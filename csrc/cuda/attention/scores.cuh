@@ -79,8 +79,9 @@ MF_INLINE void add_bias(C (&x)[N], const AttentionTensor& bias, const Sequence& 
     const Bias value = data[query * bias.row_stride + key * bias.column_stride];
     if constexpr (is_same<Bias, bool>) {
       if (!value) x[i] = -math::infinity<C>();
-    } else {
-      x[i] += convert<C>(value);
+    } else {  // not a plain sum, since a hidden key's score may be NaN
+      const C term = convert<C>(value);
+      x[i] = term == -math::infinity<C>() ? term : x[i] + term;
     }
   }
 }
@@ -168,9 +169,14 @@ struct OnlineSoftmax {
   MF_INLINE void write_lse(Matrix<C> lse) const {
     const bool second = lane() % 2;
     const C sum = second ? total[1] : total[0], exponent = second ? top[1] : top[0];
-    const C logarithm = sizeof(T) == 2 ? __logf(sum) : math::log(sum);
     const int row = lane_row() + 8 * second;
-    if (lane() % 4 < 2 && row < lse.rows) *lse.at(row, 0) = exponent * (1 / Exp::kUnit) + logarithm;
+    if (lane() % 4 >= 2 || row >= lse.rows) return;
+    if constexpr (is_same<Bias, void>) {
+      const C logarithm = sizeof(T) == 2 ? __logf(sum) : math::log(sum);
+      *lse.at(row, 0) = exponent * (1 / Exp::kUnit) + logarithm;
+    } else {  // a top of -inf beside a total of NaN must not pass for a query that sees nothing
+      *lse.at(row, 0) = sum == sum ? exponent : sum, *lse.at(row, 1) = sum;
+    }
   }
 };
 

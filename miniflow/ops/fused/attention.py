@@ -90,7 +90,8 @@ class Attention(_AttentionOp):
             require(fits, f"the key lengths must be int32[{batch}], got {key_lengths}")
         if bias is not None:
             _check_bias(bias, q.dtype, (batch, q.shape[2], queries, keys))
-        lse = q.new((q.shape[0], q.shape[2], q.shape[1]), dtypes.compute_type(q.dtype))
+        parts = 1 if bias is None else 2  # see AttentionParams
+        lse = q.new((q.shape[0], q.shape[2], q.shape[1], parts), dtypes.compute_type(q.dtype))
         shape = (*q.shape[:3], v.shape[3])
         return Meta(shape, q.dtype, q.device, dense_strides(shape, self.output_order)), lse
 

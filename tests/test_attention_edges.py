@@ -1,6 +1,4 @@
-"""The edges of the CPU's attention kernels: tiles, parts, decoding, and keys that must not leak."""
-
-from functools import partial
+"""The edges of the attention kernels: tiles, parts, decoding, and keys that must not leak."""
 
 import numpy as np
 import pytest
@@ -49,12 +47,12 @@ def expected(q, k, v, dout, bias=None, mask_type="none", diagonal_offset=0, fact
     return [*(x.transpose(0, 2, 1, 3) for x in (out, dq, dk, dv)), dscores]
 
 
-def actual(q, k, v, dout, bias=None, dtype="float32", **options):
+def actual(q, k, v, dout, bias=None, dtype="float32", device="cpu", **options):
     """out, dq, dk, dv and, for an additive bias, its gradient."""
-    q, k, v, dout = (flow.tensor(x).to(getattr(flow, dtype)) for x in (q, k, v, dout))
+    q, k, v, dout = (flow.tensor(x).to(device, getattr(flow, dtype)) for x in (q, k, v, dout))
     leaves = [q, k, v]
     if bias is not None:
-        bias = flow.tensor(bias)
+        bias = flow.tensor(bias, device=device)
         if bias.is_floating_point():
             bias = bias.to(q.dtype)
             leaves.append(bias)
@@ -75,11 +73,11 @@ def assert_all_close(results, references, dtype="float32"):
     ("queries", "keys"),
     [(1, 1), (1, 131), (2, 128), (31, 129), (32, 32), (33, 127), (64, 257), (65, 17), (130, 129)],
 )
-def test_lengths_around_a_tile(queries, keys, mask_type):
+def test_lengths_around_a_tile(device, queries, keys, mask_type):
     arrays = operands(queries, keys, heads=4, size=20, value_size=33)
     for offset in (0, 37):
         options = {"mask_type": mask_type, "diagonal_offset": offset}
-        assert_all_close(actual(*arrays, **options), expected(*arrays, **options))
+        assert_all_close(actual(*arrays, device=device, **options), expected(*arrays, **options))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
@@ -98,11 +96,11 @@ def test_a_long_sequence_is_shared_between_tasks(mask_type):
 
 
 @pytest.mark.parametrize("broadcast", [(), (0,), (1,), (2,), (3,), (0, 1), (0, 1, 2)])
-def test_bias_gradients_sum_over_broadcast_axes(broadcast):
+def test_bias_gradients_sum_over_broadcast_axes(device, broadcast):
     arrays = operands(520, 131, size=4, value_size=4)
     shape = [1 if axis in broadcast else size for axis, size in enumerate((2, 2, 520, 131))]
     bias = np.random.default_rng(1).standard_normal(shape)
-    assert_all_close(actual(*arrays, bias, "float64"), expected(*arrays, bias), "float64")
+    assert_all_close(actual(*arrays, bias, "float64", device), expected(*arrays, bias), "float64")
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 40), (75, 210)])
@@ -116,52 +114,101 @@ def test_dropout_follows_the_shared_rule(queries, keys):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("additive", [False, True])
-@pytest.mark.parametrize("queries", [1, 40])
-def test_keys_that_a_bias_hides_never_leak(queries, additive, poison):
-    q, k, v, dout = operands(queries, 150, heads=4)
-    visible = np.random.default_rng(1).random((2, 4, queries, 150)) < 0.7
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "dtype"),
+    [
+        (1, 150, 16, "float32"),
+        (40, 150, 16, "float32"),
+        (40, 150, 200, "float64"),
+        (3, 700, 64, "float16"),
+        (70, 150, 64, "float16"),
+    ],
+)
+def test_keys_that_a_bias_hides_never_leak(device, queries, keys, size, dtype, additive, poison):
+    q, k, v, dout = operands(queries, keys, 4, 2, size, size, dtype=dtype)
+    visible = np.random.default_rng(1).random((2, 4, queries, keys)) < 0.7
     visible[..., ::7] = visible[0, 1, 0] = False
     bias = np.where(visible, 0, -np.inf) if additive else visible
     references = expected(q, k, v, dout, bias)
     k[:, ::7] = v[:, ::7] = poison
-    assert_all_close(actual(q, k, v, dout, bias), references)
+    assert_all_close(actual(q, k, v, dout, bias, dtype, device), references, dtype)
 
 
-def test_a_nan_reaches_just_the_queries_that_see_it():
-    q, k, v, dout = operands(120, 120)
+SIZES_AND_DTYPES = [(16, "float32"), (64, "float16"), (128, "float16"), (160, "float16")]
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
+@pytest.mark.parametrize(("size", "dtype"), SIZES_AND_DTYPES)
+def test_keys_that_a_causal_mask_hides_never_leak(device, size, dtype, dropout_p):
+    """As when a prompt attends to a cache whose later rows have never been written."""
+    q, k, v, dout = operands(85, 300, 4, 2, size, size, dtype=dtype)
+    meta = Meta((2, 4, 85, 300), flow.float64, flow.device("cpu"))
+    factors = to_numpy(DropoutFactors(meta)(draw_key(), float(dropout_p)))
+    options = {"mask_type": TOP_LEFT, "diagonal_offset": 5}
+    references = expected(q, k[:, :90], v[:, :90], dout, factors=factors[..., :90], **options)
+    k[:, 90:] = v[:, 90:] = np.nan
+    flow.manual_seed(0)
+    out, dq, dk, dv = actual(q, k, v, dout, None, dtype, device, dropout_p=dropout_p, **options)
+    assert_all_close([out, dq, dk[:, :90], dv[:, :90]], references, dtype)
+    assert not dk[:, 90:].any() and not dv[:, 90:].any()
+
+
+@pytest.mark.parametrize(("size", "dtype"), SIZES_AND_DTYPES)
+def test_a_nan_reaches_just_the_queries_that_see_it(device, size, dtype):
+    q, k, v, dout = operands(120, 120, size=size, value_size=size, dtype=dtype)
     references = expected(q, k, v, dout, mask_type=TOP_LEFT)
     k[0, 101] = v[1, 101] = np.nan
-    for result, reference in zip(actual(q, k, v, dout, mask_type=TOP_LEFT)[:2], references):
-        assert_close(result[:, :101], reference[:, :101])
+    results = actual(q, k, v, dout, None, dtype, device, mask_type=TOP_LEFT)
+    for result, reference in zip(results[:2], references):
+        assert_close(result[:, :101], reference[:, :101], dtype, 1 if dtype == "float32" else 3)
         assert np.isnan(result[:, 101:]).all()
 
 
+@pytest.mark.parametrize("keys", [30, 700])
+def test_a_bias_does_not_hide_a_query_that_is_nan(device, keys):
+    q, k, v, dout = operands(3, keys)
+    q[0, 1] = np.nan
+    out, dq, dk, *_ = actual(q, k, v, dout, np.zeros((1, 1, 3, keys)), device=device)
+    for result in (out, dq):
+        np.testing.assert_array_equal(np.isnan(result), np.isnan(q))
+    assert np.isnan(dk[0]).all() and np.isfinite(dk[1]).all()
+
+
 @pytest.mark.parametrize("queries", [1, 40])
-def test_scores_far_apart(queries):
+def test_scores_far_apart(device, queries):
     q, k, v, dout = operands(queries, 200)
     bias = np.linspace(-3e4, 3e4, 200).round().reshape(1, 1, 1, 200)
     for signed in (bias, -bias):
-        assert_all_close(actual(q, k, v, dout, signed)[:1], expected(q, k, v, dout, signed))
+        results = actual(q, k, v, dout, signed, device=device)
+        assert_all_close(results[:1], expected(q, k, v, dout, signed))
 
 
 @pytest.mark.parametrize("mask_type", ["none", TOP_LEFT])
 @pytest.mark.parametrize("huge", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("queries", "keys"), [(70, 150), (2, 530)])
 @pytest.mark.parametrize("lazy", [False, True])
-def test_a_row_that_is_all_padding_has_the_gradients_of_plain_code(lazy, huge, mask_type):
-    arrays = [x.round() for x in operands(70, 150)]  # so that the scores round alike
-    q, k, v, dout = (flow.tensor(x).float().requires_grad_() for x in arrays)
-    bias = flow.zeros(2, 1, 70, 150)
+def test_a_row_that_is_all_padding_has_the_gradients_of_plain_code(
+    device, lazy, queries, keys, huge, mask_type
+):
+    arrays = [x.round() for x in operands(queries, keys)]  # so that the scores round alike
+    q, k, v, dout = (flow.tensor(x, device=device).float().requires_grad_() for x in arrays)
+    bias = flow.zeros(2, 1, queries, keys, device=device)
     bias[0, :, :40], bias[1, :, :, 100:] = float(huge), float(huge)
+    bias.requires_grad_()
 
-    def plain(q, k, v):
+    def plain(q, k, v, bias):
         scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 4 + bias
         if mask_type == TOP_LEFT:
-            scores = scores.masked_fill(flow.ones(70, 150).triu(1).bool(), -np.inf)
+            later = flow.ones(queries, keys, device=device).triu(1).bool()
+            scores = scores.masked_fill(later, -np.inf)
         return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
 
-    fused = flow.compile(plain) if lazy else partial(attention, bias=bias, mask_type=mask_type)
+    def eager(q, k, v, bias):
+        return attention(q, k, v, bias=bias, mask_type=mask_type)
+
+    leaves = q, k, v, bias
     results, references = (
-        [to_numpy(x) for x in (out, *flow.autograd.grad(out, (q, k, v), dout))]
-        for out in (fused(q, k, v), plain(q, k, v))
+        [to_numpy(x) for x in (out, *flow.autograd.grad(out, leaves, dout))]
+        for out in ((flow.compile(plain) if lazy else eager)(*leaves), plain(*leaves))
     )
     assert_all_close(results, references)
