@@ -82,7 +82,7 @@ def _tile(matrices: Forward | Backward, wanted_packs: int) -> Tile | None:
     if width % size or not all(_packs_aligned(matrix, size) for matrix in given):
         size, wanted_packs = 1, 8
     lanes = 8
-    while lanes < _MOST_LANES and width > size * lanes * (wanted_packs if lanes >= 32 else 1):
+    while lanes < _MOST_LANES and width > size * lanes * (wanted_packs if lanes >= 16 else 1):
         lanes *= 2
     packs = ceil_div(width, size * lanes)
     return Tile(size, packs, lanes, 1) if packs <= min(8, 32 // size) else None
