@@ -112,3 +112,15 @@ def test_second_gradients_against_finite_differences(case):
         first = sample.gradients(tensors, sample.run(tensors), create_graph=True)
         total = sum((g * g).sum() for g in first) + sum((x[...] * 0).sum() for x in operands)
         assert_slopes_agree(sample, flow.autograd.grad(total, operands), squared_gradients)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 4403, 520), (3, 1100, 528), (140, 131, 24)])
+def test_reductions_down_tall_matrices(device, shape, dtype):
+    """Large enough for a GPU to take them in narrow strips. Small integers keep them exact."""
+    array = np.random.default_rng(0).integers(0, 100, shape)
+    x = flow.tensor(array, device=device).to(getattr(flow, dtype))
+    np.testing.assert_array_equal(to_numpy(x.amax(1)), array.max(1))
+    np.testing.assert_array_equal(to_numpy(x.amin(1)), array.min(1))
+    total = x.sum(1)
+    assert total.tolist() == flow.tensor(array.sum(1)).to(total.dtype).tolist()

@@ -28,40 +28,51 @@ __global__ void reduce_rows(MF_PARAMS(ReduceParams) p) {
   if (threadIdx.x == 0) static_cast<Y*>(p.y)[task] = finished<Y>(total, p);
 }
 
-constexpr int kColumnThreads = 32;
-constexpr int kRowThreads = 16;
+constexpr int kColumnWarps = 16;
 
-// A block takes 32 N columns of one piece, and its warps share out the rows.
-template <class Reducer, class X, class Y, int N>
-__global__ void reduce_columns(MF_PARAMS(ReduceParams) p) {
+// A block takes ACROSS * N columns of one piece. Its threads stand ACROSS abreast, and share out
+// the rows.
+template <class Reducer, class X, class Y, int N, int ACROSS>
+__global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
+    reduce_columns(MF_PARAMS(ReduceParams) p) {
   using T = Compute<Y>;
-  constexpr int kWidth = kColumnThreads * N;
-  __shared__ Pack<T, N> partial[kRowThreads][kColumnThreads];
+  constexpr int kWidth = ACROSS * N, kDown = kColumnWarps * kWarp / ACROSS;
+  // Rows loaded before the first is used. Short columns need the registers for more threads.
+  constexpr int kInFlight = ACROSS < kWarp || N == 1 ? 4 : 2;
+  __shared__ Pack<T, N> partial[kColumnWarps][ACROSS];
   const u32 tiles = ceil_div(p.inner, kWidth), piece = blockIdx.x / tiles;
-  const i64 corner = i64(blockIdx.x % tiles) * kWidth, column = corner + threadIdx.x * N;
+  const i64 corner = i64(blockIdx.x % tiles) * kWidth, column = corner + threadIdx.x % ACROSS * N;
   const X* x = static_cast<const X*>(p.x) + piece / u32(p.pieces) * p.strides[0];
   const i64 begin = piece % u32(p.pieces) * p.chunk, end = min(begin + p.chunk, p.length);
   Pack<T, N> total;
-#pragma unroll
-  for (int k = 0; k < N; ++k) total.at[k] = Reducer::template identity<T>();
-  if (column < p.inner) {
-#pragma unroll 4
-    for (i64 i = begin + threadIdx.y; i < end; i += kRowThreads) {
-      const Pack<X, N> row = load_pack<X, N>(x, i * p.strides[1] + column * p.strides[2]);
-#pragma unroll
-      for (int k = 0; k < N; ++k)
-        total.at[k] = Reducer::combine(total.at[k], convert<T>(row.at[k]));
+  MF_FOR_EACH(k, N) total.at[k] = Reducer::template identity<T>();
+#pragma unroll 1
+  for (i64 i = begin + threadIdx.x / ACROSS; i < end && column < p.inner; i += kInFlight * kDown) {
+    const int left = min(end - i, i64(kInFlight * kDown));
+    Pack<X, N> rows[kInFlight];
+    const X* at = x + i * p.strides[1] + column * p.strides[2];
+    MF_FOR_EACH(j, kInFlight) {
+      if (j * kDown < left) rows[j] = load_pack<X, N>(at, 0);
+      at += kDown * p.strides[1];
+    }
+    MF_FOR_EACH(j, kInFlight) {
+      if (j * kDown >= left) break;
+      MF_FOR_EACH(k, N) total.at[k] = Reducer::combine(total.at[k], convert<T>(rows[j].at[k]));
     }
   }
-  partial[threadIdx.y][threadIdx.x] = total;
+#pragma unroll
+  for (int distance = ACROSS; distance < kWarp; distance *= 2) {
+    MF_FOR_EACH(k, N) {
+      total.at[k] =
+          Reducer::combine(total.at[k], __shfl_xor_sync(kAllLanes, total.at[k], distance));
+    }
+  }
+  const int mine = threadIdx.x;
+  if (mine % kWarp < ACROSS) partial[mine / kWarp][mine % kWarp] = total;
   __syncthreads();
-  const int mine = threadIdx.y * kColumnThreads + threadIdx.x;
   if (mine >= kWidth || corner + mine >= p.inner) return;
   T result = Reducer::template identity<T>();
-#pragma unroll
-  for (int i = 0; i < kRowThreads; ++i) {
-    result = Reducer::combine(result, partial[i][mine / N].at[mine % N]);
-  }
+  MF_FOR_EACH(i, kColumnWarps) result = Reducer::combine(result, partial[i][mine / N].at[mine % N]);
   static_cast<Y*>(p.y)[piece * p.inner + corner + mine] = finished<Y>(result, p);
 }
 

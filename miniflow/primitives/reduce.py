@@ -16,6 +16,7 @@ from miniflow.runtime.plan import Plan, ceil_div, round_up
 
 _CPU_TASKS = 64  # a constant, so that sums do not depend on the number of threads
 _BLOCKS_PER_SM = 3
+_STRIP_THREADS = 8  # abreast in a long column sum; between them they read one cache line
 
 
 def reduce(
@@ -80,6 +81,9 @@ def _reduce_middle(plan: Plan, kind: str, y: Buffer, x: Buffer, divisor: float) 
         return
     wanted_tasks = _BLOCKS_PER_SM * plan.gpu.multiprocessors if plan.is_cuda else _CPU_TASKS
     tasks = outer * ceil_div(inner, 256)
+    if plan.is_cuda and inner > 1:  # narrow strips: fewer pieces, and so a quicker second round
+        wanted_tasks = 2 * plan.gpu.multiprocessors
+        tasks = outer * ceil_div(inner * x.dtype.itemsize, _STRIP_THREADS * ALIGNMENT)
     shortest = 8192 if inner == 1 else 128  # of a piece
     pieces = min(wanted_tasks // tasks, length // shortest) if length > 8 * shortest else 1
     if not plan.is_cuda and inner > 1 and tasks < 4:
@@ -106,11 +110,12 @@ def _launch(plan: Plan, kind: str, y: Buffer, x: Buffer, chunk: int, divisor: fl
     if not walked.rows_aligned or walked.shape[-1] % width:
         width = 1
     if inner > 1:
-        block = (constant("kColumnThreads"), constant("kRowThreads"))
-        if tasks * ceil_div(inner, block[0] * width) < plan.gpu.multiprocessors:
+        across = _STRIP_THREADS if chunk >= 128 and width > 1 else 32
+        if across == 32 and tasks * ceil_div(inner, across * width) < plan.gpu.multiprocessors:
             width = 1  # more and narrower blocks
-        grid = tasks * ceil_div(inner, block[0] * width)
-        plan.cuda(kernel("reduce.cu", "reduce_columns", *types, width), params, grid, block)
+        function = kernel("reduce.cu", "reduce_columns", *types, width, across)
+        grid = tasks * ceil_div(inner, across * width)
+        plan.cuda(function, params, grid, 32 * constant("kColumnWarps"))
     elif chunk <= 1024:
         function = kernel("reduce.cu", "reduce_rows", *types, width, True)
         plan.cuda(function, params, ceil_div(tasks, 8), (32, 8))
