@@ -124,3 +124,13 @@ def test_reductions_down_tall_matrices(device, shape, dtype):
     np.testing.assert_array_equal(to_numpy(x.amin(1)), array.min(1))
     total = x.sum(1)
     assert total.tolist() == flow.tensor(array.sum(1)).to(total.dtype).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_large_product_of_odd_sizes(device, dtype):
+    """A GPU cuts the end off each of its three sizes. The sums are small integers, and so exact."""
+    rng = np.random.default_rng(0)
+    a, b, bias = (rng.integers(-1, 2, shape) for shape in [(1027, 1029), (1031, 1029), (1031,)])
+    tensors = (flow.tensor(x, device=device).to(getattr(flow, dtype)) for x in (a, b, bias))
+    result = flow.nn.functional.linear(*tensors)
+    np.testing.assert_array_equal(to_numpy(result), a.astype(float) @ b.T + bias)

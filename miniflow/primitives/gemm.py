@@ -13,7 +13,8 @@ from miniflow.runtime.cuda.cublaslt import GemmStep, leading_dimension
 from miniflow.runtime.plan import Plan, round_up
 
 _WORTH_PADDING = 1 << 24  # multiplications
-_WORTH_SPLITTING = 1024
+_WORTH_SPLITTING = 1 << 29  # likewise; below this the extra launches cost more than they gain
+_LONG = 1024
 
 
 def gemm(
@@ -51,7 +52,7 @@ def _launch_in_parts(
 ) -> None:
     """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a long one loses its end."""
     (_, m, k), n = a.shape, b.shape[2]
-    if a.dtype.itemsize != 2:
+    if a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
         _launch_cublaslt(plan, c, a, b, bias, addend)
     elif parts := _end_and_rest(n):
         for part in parts:
@@ -72,7 +73,7 @@ def _launch_in_parts(
 def _end_and_rest(size: int) -> list[tuple[int, int]]:
     """The start and length of each; nothing if the size is better left whole."""
     end = size % 8
-    return [(size - end, end), (0, size - end)] if end and size > _WORTH_SPLITTING else []
+    return [(size - end, end), (0, size - end)] if end and size > _LONG else []
 
 
 def _launch_cublaslt(
