@@ -134,6 +134,20 @@ def test_keys_that_a_bias_hides_never_leak(device, queries, keys, size, dtype, a
     assert_all_close(actual(q, k, v, dout, bias, dtype, device), references, dtype)
 
 
+@pytest.mark.parametrize("hidden_by", ["bool", "additive", "causal"])
+def test_keys_that_no_query_sees_stay_out_of_differentiable_gradients(hidden_by):
+    q, k, v, dout = operands(4, 6)
+    seen = (np.arange(6) < 4).reshape(1, 1, 1, 6)
+    bias = {"bool": seen, "additive": np.where(seen, 0, -np.inf), "causal": None}[hidden_by]
+    mask_type = TOP_LEFT if bias is None else "none"
+    references = expected(q, k, v, dout, bias, mask_type)
+    k[:, 4:] = v[:, 4:] = np.nan
+    leaves = [flow.tensor(x).requires_grad_() for x in (q, k, v)]
+    out = attention(*leaves, bias=None if bias is None else flow.tensor(bias), mask_type=mask_type)
+    gradients = flow.autograd.grad(out, leaves, flow.tensor(dout), create_graph=True)
+    assert_all_close([to_numpy(x) for x in (out, *gradients)], references, "float64")
+
+
 SIZES_AND_DTYPES = [(16, "float32"), (64, "float16"), (128, "float16"), (160, "float16")]
 
 

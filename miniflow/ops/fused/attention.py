@@ -121,16 +121,17 @@ class Attention(_AttentionOp):
             key_count = key_lengths.view(-1, 1, 1, 1)
         i, j = arange(queries, device=q.device).view(-1, 1), arange(keys, device=q.device)
         visible = j < key_count
-        q, k, v = (_by_head(x, q.shape[2]) for x in (q, k, v))
-        k, v = (where(j.view(-1, 1) < key_count, x, 0) for x in (k, v))  # a cache may hold NaN
-
-        scores = q @ k.mT * scale
         if self.mask_type != "none":
             corner = key_count - query_count if self.mask_type == "causal_from_bottom_right" else 0
             visible = visible & (j - i - corner <= offset)
-        if bias is not None and bias.dtype is dtypes.bool_:
-            visible = visible & bias
-        elif bias is not None:
+        if bias is not None:
+            visible = visible & (bias if bias.dtype is dtypes.bool_ else bias != -math.inf)
+        q, k, v = (_by_head(x, q.shape[2]) for x in (q, k, v))
+        seen = (visible & (i < query_count)).any(-2, keepdim=True).mT
+        k, v = (where(seen, x, 0) for x in (k, v))  # padding, or a cache, may hold NaN
+
+        scores = q @ k.mT * scale
+        if bias is not None and bias.dtype is not dtypes.bool_:
             scores = scores + bias
         weights = _softmax_or_zeros(where(visible, scores, -math.inf))
         if dropout_key is not None:
