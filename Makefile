@@ -25,7 +25,7 @@ lint: $(INSTALLED) $(VENV)/has-lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python tools/write_stubs.py --check
+	$(BIN)/python scripts/write_stubs.py --check
 
 format: $(VENV)/has-lint
 	$(BIN)/ruff check --fix-only .
@@ -33,7 +33,7 @@ format: $(VENV)/has-lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 stubs: $(INSTALLED)
-	$(BIN)/python tools/write_stubs.py
+	$(BIN)/python scripts/write_stubs.py
 
 # Compiles the CUDA kernels for every target. Needs no GPU.
 kernels: $(INSTALLED) $(VENV)/has-test $(VENV)/has-nvrtc
@@ -62,7 +62,7 @@ wheel: $(VENV)/pyvenv.cfg
 # The API reference, from the docstrings: open build/docs/index.html.
 docs: $(INSTALLED) $(VENV)/has-docs
 	rm -rf build/docs
-	$(BIN)/python tools/write_reference.py build/docs
+	$(BIN)/python scripts/write_reference.py build/docs
 
 bench: $(INSTALLED) $(VENV)/has-hub $(VENV)/has-mpi $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-# Written by tools/write_stubs.py (`make stubs`).
+# Written by scripts/write_stubs.py (`make stubs`).
 from miniflow.ops.fused.bias_add import bias_add as bias_add
 from miniflow.ops.fused.norm import fuse_layer_norm_grad as fuse_layer_norm_grad
 from miniflow.ops.fused.rotary import fused_apply_rotary_emb as fused_apply_rotary_emb

@@ -23,7 +23,7 @@ from miniflow.cli.options import make_parser
 
 SHELLS = ("", "sh", "bash", "shell", "console")
 BEFORE_THE_PROGRAM = re.compile(r"^(\w+=\S* +)*(\S*/bin/)?(python3? -m (?=miniflow|pip))?")
-SOURCE_FOLDERS = (".ci", "benchmarks", "csrc", "docs", "examples", "miniflow", "tests", "tools")
+SOURCE_FOLDERS = (".ci", "benchmarks", "csrc", "docs", "examples", "miniflow", "scripts", "tests")
 SOURCE_SUFFIXES = (".py", ".pyi", ".h", ".cpp", ".cu", ".cuh", ".md", ".cfg", ".toml")
 
 

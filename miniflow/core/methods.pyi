@@ -1,4 +1,4 @@
-# Written by tools/write_stubs.py (`make stubs`).
+# Written by scripts/write_stubs.py (`make stubs`).
 import builtins
 from collections.abc import Callable
 from typing import Any, TypeVar

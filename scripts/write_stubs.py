@@ -12,7 +12,7 @@ import miniflow
 from miniflow.core.methods import TensorMethods
 
 PACKAGE = Path(miniflow.__file__).parent
-HEADER = "# Written by tools/write_stubs.py (`make stubs`).\n"
+HEADER = "# Written by scripts/write_stubs.py (`make stubs`).\n"
 # Methods such as `Tensor.float` hide these names inside the class.
 SHADOWED = re.compile(r"(?<![\w.])(bool|int|float|type)\b")
 

@@ -1,4 +1,4 @@
-"""Writes the API reference with pdoc: `python tools/write_reference.py FOLDER`.
+"""Writes the API reference with pdoc: `python scripts/write_reference.py FOLDER`.
 
 A namespace is public if a public package imports it by name. Much of what these hold is defined in
 the engine, and is shown here under its public name alone.
