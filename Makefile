@@ -51,7 +51,7 @@ sanitize: $(INSTALLED) $(VENV)/has-test
 	cd $(SANITIZED) && MINIFLOW_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace --force
 	cd $(SANITIZED) && CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q -x --capture=sys tests/test_ops.py $(ARGS)
+		$(BIN)/python -m pytest -q -x --capture=sys tests/ops/test_ops.py $(ARGS)
 
 # An sdist, and a wheel built from it, in dist/.
 wheel: $(VENV)/pyvenv.cfg

@@ -71,7 +71,8 @@ def capture_miniflow(work: Work) -> Work:
     import miniflow as flow
     from miniflow.core.call import make_plan
     from miniflow.core.modes import switched
-    from miniflow.runtime.backend import Launch, backend_of, resolve
+    from miniflow.runtime.backend import backend_of, resolve
+    from miniflow.runtime.plan import BoundPlan
 
     backend, launches, alive = backend_of(resolve("cuda")), [], []
 
@@ -81,7 +82,7 @@ def capture_miniflow(work: Work) -> Work:
             workspace = backend.allocate(plan.workspace_bytes)
             alive.append((operands, outputs, workspace))
             arguments = [x.data_ptr() if flow.is_tensor(x) else x for x in (*operands, *outputs)]
-            launches.append(Launch(plan.steps, [*arguments, workspace.address]))
+            launches.append(BoundPlan(plan.steps, [*arguments, workspace.address]))
 
     with switched(observers=(record,)):
         work()

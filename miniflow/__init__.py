@@ -9,6 +9,10 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+# First, while the call stack is shallow. From deep inside our own imports NumPy's takes up to 30 ms
+# longer, because CPython then maps and unmaps a chunk of its frame stack at each call.
+import numpy as _numpy
+
 from miniflow import (
     _C,
     accelerator,
@@ -64,46 +68,51 @@ from miniflow.core.modes import (
     use_deterministic_algorithms,
 )
 from miniflow.core.tensor import Tensor, is_tensor
-from miniflow.explanation import explain
 from miniflow.interop import *
 from miniflow.nn.compiled import compile
 from miniflow.nn.functional import conv1d, conv2d, cosine_similarity, layer_norm, rms_norm
-from miniflow.ops import destinations as _destinations
-from miniflow.ops import foreach as _foreach
 from miniflow.ops.activations import *
-from miniflow.ops.aliases import *
 from miniflow.ops.arithmetic import *
+from miniflow.ops.composed.gather import *
+from miniflow.ops.composed.products import *
+from miniflow.ops.composed.ranks import *
+from miniflow.ops.composed.rearrange import *
+from miniflow.ops.composed.sampling import *
+from miniflow.ops.composed.searching import *
+from miniflow.ops.composed.statistics import *
+from miniflow.ops.composed.triangles import *
+from miniflow.ops.concatenation import *
 from miniflow.ops.convert import *
 from miniflow.ops.creation import *
-from miniflow.ops.gather import *
 from miniflow.ops.generator import *
 from miniflow.ops.host import *
-from miniflow.ops.indexing import *
 from miniflow.ops.limits import *
 from miniflow.ops.logic import *
 from miniflow.ops.maths import *
 from miniflow.ops.matmul import *
-from miniflow.ops.printing import *
-from miniflow.ops.products import *
-from miniflow.ops.protocols import *
+from miniflow.ops.pinned import *
 from miniflow.ops.random import *
-from miniflow.ops.rearrange import *
 from miniflow.ops.reductions import *
-from miniflow.ops.sampling import *
 from miniflow.ops.scans import *
-from miniflow.ops.searching import *
 from miniflow.ops.softmax import *
 from miniflow.ops.sorting import *
-from miniflow.ops.statistics import *
-from miniflow.ops.triangles import *
+from miniflow.ops.spelling import foreach as _foreach
+from miniflow.ops.spelling import out_argument as _out_argument
+from miniflow.ops.spelling.aliases import *
+from miniflow.ops.spelling.printing import *
+from miniflow.ops.spelling.protocols import *
+from miniflow.ops.spelling.queries import *
+from miniflow.ops.spelling.subscripts import *
+from miniflow.ops.spelling.tensor_types import *
 from miniflow.ops.views import *
 from miniflow.runtime.cpu import get_num_threads, set_num_threads
 from miniflow.serialization import *
+from miniflow.tools.explain import explain
 from miniflow.version import __version__
 
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
-_destinations.add_out_arguments(globals())
+_out_argument.add_out_arguments(globals())
 
 
 def _assert(condition: object, message: str) -> None:

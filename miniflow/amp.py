@@ -16,7 +16,7 @@ from miniflow.ops.creation import filled
 from miniflow.ops.pointwise import Formula
 from miniflow.ops.tensor_lists import scale_all_, total_norm
 from miniflow.optim.optimizer import Optimizer, gradients, not_finite
-from miniflow.primitives.expr import Expr, where
+from miniflow.primitives.formula.expr import Expr, where
 
 __all__ = ["GradScaler", "StaticGradScaler", "autocast", "custom_bwd", "custom_fwd"]
 

@@ -9,9 +9,9 @@ from miniflow.base import dtypes
 from miniflow.base.errors import require
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import numpy_keywords
+from miniflow.ops.composed.statistics import vector_norm
 from miniflow.ops.matmul import matmul
 from miniflow.ops.reductions import Dims, reduced_axes
-from miniflow.ops.statistics import vector_norm
 
 __all__ = ["matmul", "matrix_norm", "norm", "vector_norm"]
 

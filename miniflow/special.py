@@ -2,9 +2,9 @@
 
 from miniflow.ops.activations import sigmoid as expit
 from miniflow.ops.arithmetic import erf
+from miniflow.ops.composed.statistics import logsumexp
 from miniflow.ops.maths import erfc, erfinv, exp2, expm1, log1p, logit, round, xlogy
 from miniflow.ops.softmax import log_softmax, softmax
-from miniflow.ops.statistics import logsumexp
 
 __all__ = [
     "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "log1p", "log_softmax", "logit", "logsumexp",

@@ -32,8 +32,13 @@ def annotation(text: str, function: Any, imports: set[str]) -> str:
 
 def method_stub(name: str, function: Any, imports: set[str]) -> str:
     if isinstance(function, property):
-        return "    @property\n" + method_stub(name, function.fget, imports)
+        result = annotation(function.fget.__annotations__["return"], function.fget, imports)
+        return f"    @property\n    def {name}(self) -> {result}: ...\n"
     signature, source = inspect.signature(function), inspect.unwrap(function)
+    is_named = source.__globals__.get(source.__code__.co_name) is function
+    if is_named and not name.startswith("__"):  # then "go to definition" leads on to the functor
+        imports.add(module := source.__globals__["__name__"])
+        return f"    {name} = _{module.replace('.', '_')}.{source.__code__.co_name}\n"
     parts, star = [], False
     for position, p in enumerate(signature.parameters.values()):
         if p.kind is p.KEYWORD_ONLY and not star:

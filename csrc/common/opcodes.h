@@ -1,6 +1,6 @@
 // The instructions of elementwise formulas, as expressions in the operands a, b and c of type T.
 // The includer defines the three macros: the CPU makes a loop of each line, CUDA a function.
-// Their derivatives are in miniflow/primitives/derivatives.py.
+// Their derivatives are in miniflow/primitives/formula/derivatives.py.
 
 // clang-format off
 ANY_OP(add, a + b)

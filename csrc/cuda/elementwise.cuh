@@ -1,4 +1,4 @@
-// The fixed part of the kernels that miniflow/primitives/elementwise_cuda.py writes for formulas.
+// The fixed part of the kernels that miniflow/primitives/formula/cuda.py writes for formulas.
 #pragma once
 #include "common/elementwise.h"
 #include "common/philox.h"

@@ -12,10 +12,10 @@ from miniflow.base import dtypes
 from miniflow.base.errors import require
 from miniflow.core.modes import switched
 from miniflow.core.tensor import Tensor
+from miniflow.ops.concatenation import cat, stack
 from miniflow.ops.creation import arange, zeros
 from miniflow.ops.generator import Generator
 from miniflow.ops.random import uniform_sample
-from miniflow.ops.views import cat, stack
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
 

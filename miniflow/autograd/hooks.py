@@ -66,11 +66,22 @@ def register_post_accumulate_grad_hook(
     """Call `hook(self)` in each backward, once this leaf's `.grad` is complete."""
     if not (self.is_leaf and self.requires_grad):
         raise RuntimeError("register_post_accumulate_grad_hook: expected a leaf that requires grad")
-    if self._accumulation_hooks is None:
-        self._accumulation_hooks = {}
-    handle = RemovableHandle(self._accumulation_hooks)
-    self._accumulation_hooks[handle.id] = hook
+    handle = RemovableHandle(hooks := _accumulation_hooks_of(self))
+    hooks[handle.id] = hook
     return handle
+
+
+def set_last_accumulation_hook(leaf: Tensor, key: object, hook: Callable[[Tensor], None]) -> None:
+    """Have `hook` run after the leaf's other such hooks, in place of any that had this key."""
+    hooks = _accumulation_hooks_of(leaf)
+    hooks.pop(key, None)
+    hooks[key] = hook
+
+
+def _accumulation_hooks_of(leaf: Tensor) -> Hooks:
+    if leaf._accumulation_hooks is None:
+        leaf._accumulation_hooks = {}
+    return leaf._accumulation_hooks
 
 
 @method

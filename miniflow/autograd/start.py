@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +20,8 @@ Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
 
 _accumulating = threading.RLock()  # threads may share a leaf, and kernels run without the GIL
-# By a leaf's id, who is told when its `.grad` is ready: `listener._gradient_ready(leaf, ending)`.
-# What the listener puts on the stack `ending` is left when that backward ends.
-listeners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# What a hook puts on this stack is left when the innermost running `backward` ends.
+_ending: contextvars.ContextVar[contextlib.ExitStack] = contextvars.ContextVar("ending")
 
 
 def backward(
@@ -42,13 +41,16 @@ def backward(
         if x._accumulation_hooks:
             for hook in list(x._accumulation_hooks.values()):
                 hook(x)
-        if is_heard and (listener := listeners.get(id(x))) is not None:
-            listener._gradient_ready(x, ending)
 
     keep = create_graph if retain_graph is None else retain_graph
-    is_heard = bool(listeners)
     with contextlib.ExitStack() as ending:
+        ending.callback(_ending.reset, _ending.set(ending))
         walk(roots, grads, wanted, accumulate, keep, create_graph)
+
+
+def until_backward_ends(context: contextlib.AbstractContextManager[Any]) -> None:
+    """For a hook: enter `context` now, and leave it at the end of the running `backward`."""
+    _ending.get().enter_context(context)
 
 
 def grad(

@@ -39,7 +39,7 @@ _REPORT = "graph.html"
 
 def train(args: argparse.Namespace) -> int:
     if args.report:  # a missing extra must stop us before an earlier run is replaced
-        importlib.import_module("miniflow.report")
+        importlib.import_module("miniflow.tools.report")
     with joined() as ranks:
         return _train(args, ranks)
 

@@ -1,3 +1,1 @@
 """Tensor, OpExpr, Node and the one dispatch point."""
-
-from miniflow.core import dispatch  # makes an OpExpr callable

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from miniflow.base import devices, dtypes
 from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
 from miniflow.core.modes import Autocast
-from miniflow.core.op import OpExpr, ViewOp
 from miniflow.runtime.backend import backend_of
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Gpu, Plan
+
+if TYPE_CHECKING:
+    from miniflow.core.op import OpExpr, ViewOp
 
 CACHE_SIZE = 8192
 Metas = tuple[Meta | None, ...]
@@ -31,11 +33,11 @@ class Call:
     def __init__(self, expr: OpExpr, operands: Metas) -> None:
         self.expr, self.operands, self.writes = expr, operands, expr.writes
         self.view_offsets: list[int] | None = None  # in bytes, if the outputs are views
-        if isinstance(expr, ViewOp):
+        if expr.is_view:
             (x,) = operands
             require(x and not x.is_number, f"expected a tensor, got {x}")
             assert x is not None
-            windows = expr.windows(x)
+            windows = cast("ViewOp", expr).windows(x)
             self.returns_tuple = isinstance(windows, list)
             listed = windows if isinstance(windows, list) else [windows]
             self.outputs: Metas = tuple(x.view(*window) for window in listed)

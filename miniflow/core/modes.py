@@ -7,53 +7,21 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from miniflow.base import devices, dtypes
 from miniflow.base.errors import ArgumentError
 
 if TYPE_CHECKING:
     from miniflow.core.call import Call
-    from miniflow.core.live import Live
-    from miniflow.core.node import Edge, Node
-    from miniflow.core.tensor import Tensor
+    from miniflow.core.node import Node
+    from miniflow.core.protocols import Profiler, Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # (device type, dtype) for each device type that autocast is on for.
 Autocast: TypeAlias = tuple[tuple[str, dtypes.dtype], ...]
 # Told of each op that has run or been traced: its call, operands, outputs and autograd node.
 Observer: TypeAlias = "Callable[[Call, Sequence[Any], Sequence[Any], Node | None], None]"
-
-
-class Tracer(Protocol):
-    """Takes the place of launching while a graph is built. See lazy/compiler.py."""
-
-    region: object  # the checkpointed call that is running, if any
-
-    def trace(self, call: Call, operands: Sequence[Any], node: Node | None) -> list[Any]: ...
-
-    def cell_of(self, tensor: Tensor) -> Any:
-        """Meet a tensor. Needed where it gets a gradient, but ops see only its `detach()`."""
-
-    def live(self, source: Callable[[], Any], kind: type) -> Live:
-        """A number that every replay takes afresh from one call of `source`."""
-
-    def literal(self, tensor: Tensor) -> Tensor:
-        """Take note that nothing else holds this tensor, so its values never change."""
-
-    def constant(self, tensor: Tensor, reader: str) -> Tensor:
-        """The tensor's value, if no replay can change it. Otherwise raises TracingError."""
-
-    def before_backward(
-        self, roots: list[Edge], grads: list[Tensor], wanted: list[Edge]
-    ) -> tuple[list[Edge], list[Tensor]]:
-        """Rewrite the forward ops to fused ones, and return what to start the walk with."""
-
-    def before_autograd_changes(self, x: Tensor) -> None:
-        """The tensor is about to get another `.grad`, or another history."""
-
-    def watch(self, thing: Any) -> None:
-        """A module or an optimizer is in use, so the graph depends on its attributes."""
 
 
 class Modes:
@@ -63,7 +31,7 @@ class Modes:
         self.grad_enabled = True
         self.autocast: Autocast = ()
         self.tracer: Tracer | None = None
-        self.profiler: Any = None  # launches in the backends' stead: see miniflow/profiler.py
+        self.profiler: Profiler | None = None
         self.observers: tuple[Observer, ...] = ()
         self.node_in_backward: Node | None = None  # whose gradient is running, for observers
 

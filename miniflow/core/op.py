@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import re
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, dataclass_transform
 
 from miniflow.base import dtypes
 from miniflow.base.meta import Meta, result_dtype
 from miniflow.base.strides import Shape, Strides
+from miniflow.core.dispatch import dispatch
 
 if TYPE_CHECKING:
     from miniflow.core.node import Context
@@ -62,6 +62,7 @@ class Properties:
 
     name: str  # by default the class's name in snake case
     policy = Policy.KEEP
+    is_view = False
     planned_on: tuple[str, ...] = ("cpu", "cuda")  # on other devices, `decompose` runs instead
     writes: tuple[int, ...] = ()  # operands that change in place; such an op has no gradient
     differentiable_outputs: int | None = None  # how many, from the first; None: every float one
@@ -96,8 +97,8 @@ class OpExpr(Properties, metaclass=OpType):
     None, and the methods below see operands and outputs in the same order.
     """
 
-    # Set by core/dispatch.py: the one door that every op goes through.
-    __call__: ClassVar[Callable[..., Any]]
+    # The one door for every op. A method around it would add 7% to the instructions of `a + b`.
+    __call__ = dispatch
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
         """The dtype that each tensor operand must have, or None to leave it alone."""
@@ -162,6 +163,8 @@ Window = tuple[Shape, Strides, int]
 
 class ViewOp(OpExpr):
     """An op whose outputs look into its one operand's memory. It launches nothing."""
+
+    is_view = True
 
     def windows(self, x: Meta) -> Window | list[Window]:
         raise NotImplementedError

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 from miniflow.base import devices, dtypes
-from miniflow.base.errors import ArgumentError
+from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Size, Strides, wrap_axis
 from miniflow.core.methods import TensorMethods
-from miniflow.core.modes import thread
-from miniflow.runtime.storage import Storage
+from miniflow.core.modes import switched, thread
+from miniflow.runtime.storage import BorrowedStorage, Storage
 
 if TYPE_CHECKING:
     from miniflow.core.node import Edge, Node
@@ -37,6 +37,20 @@ class Tensor(TensorMethods):
 
     __array_priority__ = 1000  # NumPy's operators defer to ours
     __hash__ = object.__hash__
+
+    def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
+        """`Tensor(data)` or `Tensor(*sizes)`, as in PyTorch. The engine itself uses `wrap`."""
+        device = options.pop("device", None)
+        if options:
+            raise TypeError(f"Tensor: unexpected arguments {list(options)}; use miniflow.tensor")
+        if len(arguments) == 1 and isinstance(arguments[0], Tensor):
+            like = arguments[0]
+        else:
+            default_dtype = dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT]
+            like = wrap(BorrowedStorage(0, 0, None), Meta([0], default_dtype, devices.CPU))
+        x: Any = like.new(*arguments, device=device)
+        x.__class__ = cls
+        return x
 
     @property
     def shape(self) -> Size:
@@ -86,6 +100,14 @@ class Tensor(TensorMethods):
 
     def element_size(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
 
     def storage_offset(self) -> int:
         return self._offset // self.dtype.itemsize
@@ -159,6 +181,12 @@ class Tensor(TensorMethods):
         """The same memory, outside autograd."""
         return wrap(self._storage, self._meta, self._offset)
 
+    def detach_(self) -> Self:
+        """Make this very tensor a leaf that needs no gradient."""
+        require(self._base is None, "detach_: a view cannot leave its base; use detach() instead")
+        self._edge, self._requires_grad = None, False
+        return self
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -178,8 +206,15 @@ class Tensor(TensorMethods):
     def _gradient_edge(self) -> Edge | None:
         """Where this tensor's gradient goes, if it needs one."""
         if self._base is not None and self._base_edge not in (self._base._edge, UNTRACKED):
-            self._follow_base()
+            self._follow(self._base)
         return self._edge or ((self, 0) if self._requires_grad else None)
+
+    def _follow(self, base: Tensor) -> None:
+        """Take this view's history from its base again, after a write changed the base's."""
+        with switched(grad_enabled=True):
+            fresh = base.as_strided(self.shape, self.stride(), self.storage_offset())
+        self._edge, self._requires_grad = fresh._edge, fresh._requires_grad
+        self._base_edge = base._edge
 
 
 Number: TypeAlias = bool | int | float

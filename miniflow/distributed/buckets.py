@@ -12,9 +12,9 @@ from miniflow.distributed.collectives import all_reduce, broadcast
 from miniflow.distributed.group import get_rank
 from miniflow.distributed.ops import agree, exchange
 from miniflow.distributed.transport import ReduceOp
+from miniflow.ops.concatenation import cat
 from miniflow.ops.creation import zeros, zeros_like
 from miniflow.ops.host import tensor
-from miniflow.ops.views import cat
 from miniflow.runtime.plan import round_up
 
 # Of a backward that failed. An exchange cannot be called off, and may still write to them.

@@ -14,11 +14,11 @@ from miniflow.core.tensor import Tensor
 from miniflow.distributed.transport import ReduceOp, tensors_at
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.driver import check, cu
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 from miniflow.runtime.plan import Arguments
 
 if TYPE_CHECKING:
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
 
 
 class _UniqueId(ctypes.Structure):
@@ -62,9 +62,9 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 class Nccl:
-    def __init__(self, world: Any, backend: CudaBackend) -> None:
+    def __init__(self, world: Any, context: CudaContext) -> None:
         """All ranks make theirs together, each on a GPU of its own."""
-        backend.activate()  # NCCL takes the current context's GPU
+        context.activate()  # NCCL takes the current context's GPU
         identity = _UniqueId()
         if world.rank == 0:
             _call("ncclGetUniqueId", ctypes.byref(identity))
@@ -72,7 +72,7 @@ class Nccl:
         self._handle = c_void_p()
         _call("ncclCommInitRank", ctypes.byref(self._handle), world.size, identity, world.rank)
         # Not a graph's second stream, where a long transfer would hold up the weights' gradients.
-        self._side = backend.new_stream()
+        self._side = context.new_stream()
         self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def step(self, method: str, buffers: Sequence[Buffer], settings: tuple[Any, ...]) -> CudaStep:
@@ -110,7 +110,7 @@ class _Step(CudaStep):
         self.name = f"nccl_{method.__name__}"
         self._method, self._buffers, self._settings = method, buffers, settings
 
-    def prepare(self, backend: CudaBackend) -> Enqueue:
+    def prepare(self, context: CudaContext) -> Enqueue:
         def enqueue(stream: int, arguments: Arguments) -> None:
             self._method(stream, *tensors_at(self._buffers, arguments), *self._settings)
 

@@ -31,7 +31,7 @@ class Agree(OpExpr):
         def run(arguments: object) -> None:
             group.agree(group.communicator(self.action), self.action)
 
-        plan.steps.append(Check("agree", run))
+        plan.add(Check("agree", run))
 
 
 class Exchange(OpExpr):
@@ -48,7 +48,7 @@ class Exchange(OpExpr):
         return ()
 
     def plan(self, plan: Plan, *buffers: Buffer) -> None:
-        plan.steps.append(self.transport.step(self.name, buffers, self.settings))
+        plan.add(self.transport.step(self.name, buffers, self.settings))
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.settings))})"

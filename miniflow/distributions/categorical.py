@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from miniflow.base.errors import ArgumentError, require
 from miniflow.base.strides import Size
 from miniflow.core.tensor import Tensor
+from miniflow.ops.composed.rearrange import broadcast_tensors
+from miniflow.ops.composed.sampling import checked_weight
 from miniflow.ops.limits import finfo
 from miniflow.ops.pointwise import Formula
-from miniflow.ops.rearrange import broadcast_tensors
-from miniflow.ops.sampling import checked_weight
-from miniflow.primitives.expr import Expr, required
+from miniflow.primitives.formula.expr import Expr, required
 
 
 def _share(weight: Expr, total: Expr) -> Expr:

@@ -18,12 +18,13 @@ from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.primitives.elementwise import contiguous
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue, Kernel, instance_name, three_axes
+from miniflow.runtime.cuda.kernel import Kernel, instance_name
+from miniflow.runtime.cuda.steps import CudaStep, Enqueue, three_axes
 from miniflow.runtime.params import word_of
 from miniflow.runtime.plan import Arguments, Plan
 
 if TYPE_CHECKING:
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
 
 _PRELUDE = '#include "cuda/kernel.cuh"\n#line 1\n'
 
@@ -70,7 +71,7 @@ class FusedOp(OpExpr):
         operands, outputs = buffers[: plan.operand_count], buffers[plan.operand_count :]
         launch = self.cuda(*(x and x.meta for x in operands))
         dense = [x if not x or x.meta.is_number else contiguous(plan, x) for x in operands]
-        plan.steps.append(_SourceStep(launch, [*dense, *outputs]))
+        plan.add(_SourceStep(launch, [*dense, *outputs]))
 
     def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
         return tuple(range(len(metas))), self.saved_outputs
@@ -137,11 +138,11 @@ class _SourceStep(CudaStep):
         self.kernel = Kernel(_PRELUDE + launch.source, self.name)
         self._launch, self._buffers = launch, buffers
 
-    def prepare(self, backend: CudaBackend) -> Enqueue:
+    def prepare(self, context: CudaContext) -> Enqueue:
         from miniflow.runtime.cuda.driver import check, cu
 
         launch = self._launch
-        function = backend.function(self.kernel, launch.shared_bytes)
+        function = context.function(self.kernel, launch.shared_bytes)
         self._check_parameters(function)
         shape = (*three_axes(launch.blocks), *three_axes(launch.threads), launch.shared_bytes)
 

@@ -1,4 +1,4 @@
-"""Fusion patterns of the user's own, on a small and stable face of lazy/rewriter.py."""
+"""Fusion patterns of the user's own, on a small and stable face of lazy/patterns/rewriter.py."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 from miniflow.base.errors import require
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.ir import Instruction, meta_of
+from miniflow.lazy.patterns.rewriter import Rewriter, Use
 from miniflow.lazy.pipeline import PATTERNS
-from miniflow.lazy.rewriter import Rewriter, Use
 
 
 class Traced:
@@ -24,7 +24,9 @@ class Traced:
 
     def made_by(self, name: str) -> list[Traced]:
         """The operands of the op that made it, if that op has this name; else an empty list."""
-        return list(map(Traced, self._use.made_by(name)))
+        source = self._use.ref and self._use.ref.value.producer
+        is_named = source and source.expr.name == name
+        return list(map(Traced, self._use.made_by(source.expr))) if is_named else []
 
     def same_as(self, other: Traced) -> bool:
         """Whether the two are one tensor."""
@@ -48,14 +50,17 @@ def pattern(function: Pattern) -> Pattern:
         if len(instruction.outputs) != 1 or instruction.written:
             return False
         (old,), node = instruction.outputs, instruction.node
-        steps = rewriter.tracer.program.instructions
-        count = len(steps)
+        instructions = rewriter.tracer.program.instructions
+        count = len(instructions)
         if (new := function(Traced(Use(rewriter, old, (node, 0) if node else None)))) is None:
             return False
         got = new._meta.new() if isinstance(new, Tensor) else type(new).__name__
         name = getattr(function, "__name__", function)
         require(got is old.meta.new(), f"the pattern {name} must give {old.meta.new()}, got {got}")
-        read = [rewriter.tracer.ref_of(new).value, *(x for s in steps[count:] for x in s.reads())]
+        read = [
+            rewriter.tracer.ref_of(new).value,
+            *(x for s in instructions[count:] for x in s.reads()),
+        ]
         require(old.value not in read, f"the pattern {name} must not use the result it replaces")
         return rewriter.replace(instruction, new)
 

@@ -14,16 +14,17 @@ from miniflow.base.frames import user_line
 from miniflow.core.live import Guard
 from miniflow.core.modes import switched
 from miniflow.core.node import Edge, Node
+from miniflow.core.protocols import OptimizerBase
+from miniflow.core.pytree import containers, tree_leaves, tree_map
 from miniflow.core.tensor import Tensor
+from miniflow.lazy.capture.tracer import Tracer, is_traced
+from miniflow.lazy.guards.opaque import Opaque
+from miniflow.lazy.guards.slots import get
+from miniflow.lazy.guards.snapshot import Snapshot
+from miniflow.lazy.guards.watch import Assignment, Watch, is_plain_object
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref
-from miniflow.lazy.nested import containers, leaves, map_leaves
-from miniflow.lazy.opaque import Opaque
+from miniflow.lazy.patterns.rewriter import Rewriter
 from miniflow.lazy.pipeline import Options, find_patterns, optimize
-from miniflow.lazy.rewriter import Rewriter
-from miniflow.lazy.slots import get
-from miniflow.lazy.snapshot import Snapshot
-from miniflow.lazy.tracer import Tracer, is_traced
-from miniflow.lazy.watch import Assignment, Watch, is_plain_object
 
 
 class Compiler(Tracer):
@@ -32,15 +33,21 @@ class Compiler(Tracer):
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(name)
         self.options, self.state, self.rewriter = options, Watch(self), Rewriter(self)
-        self.owns_grads = False  # every `.grad` then starts as None, and is gone after the step
-        self.scale_loss: Callable[[Tensor], Tensor] = lambda gradient: gradient
-        self.backward_calls = 0  # not counting those that only ask for some gradients
-        self.accumulates = False  # `build` runs again before the optimizer reads the gradients
+        self.owns_grads = False
+        self._scale_loss: Callable[[Tensor], Tensor] = lambda gradient: gradient
+        self.backward_calls = 0
+        self.accumulates = False
         self._rewritten_nodes: set[Node | None] = set()
         self._autograd_state: dict[Tensor, tuple[Any, ...]] = {}
 
-    def watch(self, thing: Any) -> None:
-        if hasattr(type(thing), "param_groups"):
+    def begin_training(self, scale_loss: Callable[[Tensor], Tensor]) -> None:
+        self.owns_grads, self._scale_loss = True, scale_loss
+
+    def follow(self, function: Callable[..., Any], name: str) -> None:
+        self.state.add(function, name)
+
+    def watch(self, thing: object) -> None:
+        if isinstance(thing, OptimizerBase):
             if self.state.add_optimizer(thing):
                 for parameter in (p for group in thing.param_groups for p in group["params"]):
                     self.before_autograd_changes(parameter)
@@ -74,10 +81,10 @@ class Compiler(Tracer):
             )
         self.rewriter.pinned |= pinned
         fresh = self.program.instructions[self.rewriter.first :]
-        self._rewritten_nodes |= {step.node for step in fresh} - self.rewriter.pinned
+        self._rewritten_nodes |= {instruction.node for instruction in fresh} - self.rewriter.pinned
         self.backward_calls += self.owns_grads or not wanted
         find_patterns(self.rewriter, self.options)
-        return self.rewriter.finish(roots), grads if wanted else list(map(self.scale_loss, grads))
+        return self.rewriter.finish(roots), grads if wanted else list(map(self._scale_loss, grads))
 
 
 @dataclass
@@ -167,13 +174,13 @@ def _trace(
         compiler.state.add(x, "an argument")
         return x
 
-    args, kwargs = stand_ins = map_leaves(stand_in, arguments)
+    args, kwargs = stand_ins = tree_map(stand_in, arguments)
     input_refs, edges = [compiler.ref_of(x) for x in inputs], [x._edge for x in given]
     own = {id(c): (i, c) for i, c in enumerate(containers(stand_ins))}
     for _, container in own.values():
         if isinstance(container, dict | list):
             compiler.state.container(container, "an argument")
-    compiler.state.add(function, compiler.name)
+    compiler.follow(function, compiler.name)
 
     returned = function(*args, **kwargs)
     compiler.restore_autograd_state()
@@ -183,7 +190,7 @@ def _trace(
     rewritten = {i: x for i, x in enumerate(given) if differentiable and x._edge is not edges[i]}
     assigned = [value for _, _, value in assignments]
     olds = [get(container, key) for container, key, _ in assignments]
-    replaced = {id(x) for x in leaves(olds)}
+    replaced = {id(x) for x in tree_leaves(olds)}
     # A nest that was replaced may hold carried tensors, so each call makes it anew.
     kept = compiler.state.seen.keys() - {id(c) for c in containers(olds) if id(c) not in own}
     fresh: set[int] = set()
@@ -236,7 +243,7 @@ def _refuse_shared_containers(
 def _tensors_in(tree: Any, kept: set[int], fresh: set[int]) -> list[Tensor]:
     """Also looks into objects, and adds to `fresh` the ids of those that hold traced tensors."""
     found = []
-    for x in leaves(tree, kept):
+    for x in tree_leaves(tree, kept):
         if isinstance(x, Tensor):
             found.append(x)
         elif is_plain_object(x) and not callable(x) and id(vars(x)) not in kept:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from miniflow.core.modes import are_deterministic_algorithms_enabled, switched, thread
+from miniflow.core.pytree import tree_map
 from miniflow.core.tensor import Tensor, wrap
 from miniflow.lazy.compiler import Compiled, Compiler, compile_call
-from miniflow.lazy.nested import map_leaves, signature
+from miniflow.lazy.guards.signature import signature
 from miniflow.lazy.pipeline import Options
-from miniflow.lazy.step import Step
+from miniflow.lazy.replay.executable import Executable
 from miniflow.ops.convolution import current_flags
 from miniflow.ops.limits import get_default_dtype
 
@@ -36,11 +37,11 @@ class LazyFunction:
         self, function: Callable[..., Any], name: str, options: Options, differentiable: bool
     ) -> None:
         self.name, self.options, self.capacity = name, options, 8
-        self.steps: list[tuple[_Key, Step]] = []  # the last used first
+        self.executables: list[tuple[_Key, Executable]] = []  # the last used first
         self._function, self._differentiable = function, differentiable
-        self._lock = threading.RLock()  # a step has one arena
+        self._lock = threading.RLock()  # a executable has one arena
         self._streak = 0
-        self._arguments: weakref.WeakKeyDictionary[Step, Any] = weakref.WeakKeyDictionary()
+        self._arguments: weakref.WeakKeyDictionary[Executable, Any] = weakref.WeakKeyDictionary()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         modes = thread.modes
@@ -52,54 +53,54 @@ class LazyFunction:
         settings = modes.grad_enabled, modes.autocast, determinism, current_flags()
         key = _Key(arguments, *settings, get_default_dtype())
         with self._lock:
-            for position, (known, step) in enumerate(self.steps):
-                if known == key and step.compiled.why_stale() is None:
-                    self.steps.insert(0, self.steps.pop(position))
+            for position, (known, executable) in enumerate(self.executables):
+                if known == key and executable.compiled.why_stale() is None:
+                    self.executables.insert(0, self.executables.pop(position))
                     self._streak = 0
-                    return step(tensors, (args, kwargs))
+                    return executable(tensors, (args, kwargs))
             return self._compile(key, (args, kwargs))(tensors, (args, kwargs))
 
-    def _compile(self, key: _Key, arguments: Any) -> Step:
+    def _compile(self, key: _Key, arguments: Any) -> Executable:
         options, reason, start = self.options, self._why_trace(key), time.perf_counter()
         if options.verbosity >= 0:
             print(f"{self.name}: tracing, because {reason}")
-        self._streak += any(known == key for known, _ in self.steps)
+        self._streak += any(known == key for known, _ in self.executables)
         if self._streak == _SUSPICIOUS_STREAK:
             warnings.warn(f"{self.name} is traced again at every call: {reason}", stacklevel=4)
-        del self.steps[self.capacity - 1 :]
+        del self.executables[self.capacity - 1 :]
         compiler = Compiler(self.name, options)
         with compile_call(compiler, self._function, arguments, self._differentiable) as compiled:
-            step = Step(compiled, frozenset(options.disabled))
-        self._arguments[step] = map_leaves(_without_memory, arguments)
-        self.steps.insert(0, (key, step))
+            executable = Executable(compiled, frozenset(options.disabled))
+        self._arguments[executable] = tree_map(_without_memory, arguments)
+        self.executables.insert(0, (key, executable))
         if options.verbosity == 2:
             print(compiled.program)
         if options.verbosity >= 0:
             print(
                 f"{self.name}: compiled {len(compiled.program.instructions)} ops, with an arena of "
-                f"{step.arena_bytes / 2**20:.1f} MiB, in {time.perf_counter() - start:.2f} s"
+                f"{executable.arena_bytes / 2**20:.1f} MiB, in {time.perf_counter() - start:.2f} s"
             )
-        return step
+        return executable
 
     @contextlib.contextmanager
     def traced_by(self, compiler: Compiler, arguments: Any = None) -> Iterator[Compiled]:
         """Trace a call, by default one like the last, and neither keep it nor run it."""
         with self._lock, contextlib.ExitStack() as stack:
             if arguments is None:
-                key, step = self.steps[0]
-                arguments = self._arguments[step]
+                key, executable = self.executables[0]
+                arguments = self._arguments[executable]
                 stack.enter_context(switched(grad_enabled=key.grad_mode, autocast=key.autocast))
             signature(arguments, [])  # refuses what a call would
             tracing = compile_call(compiler, self._function, arguments, self._differentiable)
             yield stack.enter_context(tracing)
 
     def _why_trace(self, key: _Key) -> str:
-        if not self.steps:
+        if not self.executables:
             return "this is the first call"
-        for known, step in self.steps:
+        for known, executable in self.executables:
             if known == key:
-                return step.compiled.why_stale() or "its state changed"
-        latest = self.steps[0][0]
+                return executable.compiled.why_stale() or "its state changed"
+        latest = self.executables[0][0]
         if latest.arguments != key.arguments:
             old, new = _first_difference(latest.arguments, key.arguments)
             return f"an argument's shape, dtype, layout or value changed from {old!r} to {new!r}"

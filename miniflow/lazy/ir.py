@@ -18,6 +18,9 @@ from miniflow.core.node import Node
 from miniflow.core.op import OpExpr
 from miniflow.runtime.storage import Storage
 
+# An op with its attrs, or its very class for any attrs. A subclass is another op.
+Op = OpExpr | type[OpExpr]
+
 
 @dataclass(eq=False)
 class Value:
@@ -85,6 +88,9 @@ class Instruction:
     region: object = None  # the checkpointed call that it ran in
     in_backward: bool = False
 
+    def is_a(self, *ops: Op) -> bool:
+        return self.expr in ops or type(self.expr) in ops
+
     def reads(self) -> list[Value]:
         return [x.value for x in self.operands if type(x) is Ref]
 
@@ -135,6 +141,21 @@ class Program:
                 users[value].append(instruction)
         return users
 
+    def last_uses(self) -> dict[Value, int]:
+        """The position of each value's last reader; past the end for those that must survive."""
+        last: dict[Value, int] = {}
+        pause = end = len(self.instructions)
+        before_pause: set[Value] = set()
+        for position, instruction in enumerate(self.instructions):
+            if position < pause:
+                before_pause.update(instruction.reads(), instruction.defines())
+            if isinstance(instruction.expr, Boundary):
+                pause = position
+            for value in instruction.reads():
+                # What follows a pause may be replayed again, as with retain_graph.
+                last[value] = end if position >= pause and value in before_pause else position
+        return last | dict.fromkeys(self.roots(), end)
+
     def __str__(self) -> str:
         names: dict[Value, str] = {}
 
@@ -145,10 +166,14 @@ class Program:
             return f"{name}{f'+{x.offset}' if x.offset else ''}:{x.meta}"
 
         lines = []
-        for step in self.instructions:
-            operands = ", ".join(map(show, step.operands))
-            written = [step.operands[i]._replace(value=new) for i, new in step.written.items()]
-            lines.append(f"{', '.join(map(show, step.outputs + written))} = {step.expr} {operands}")
+        for instruction in self.instructions:
+            operands = ", ".join(map(show, instruction.operands))
+            written = [
+                instruction.operands[i]._replace(value=new)
+                for i, new in instruction.written.items()
+            ]
+            results = ", ".join(map(show, instruction.outputs + written))
+            lines.append(f"{results} = {instruction.expr} {operands}")
         return "\n".join([*lines, f"return {', '.join(map(show, self.results))}"])
 
 

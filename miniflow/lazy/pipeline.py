@@ -32,7 +32,7 @@ from miniflow.lazy.patterns import (
     norms,
     rotary,
 )
-from miniflow.lazy.rewriter import Rewriter, Rule
+from miniflow.lazy.patterns.rewriter import Rewriter, Rule
 from miniflow.lazy.verify import verify
 
 # On the forward ops, before they are differentiated: afterwards their intermediates have more

@@ -56,7 +56,7 @@ def _twin(module: Module, lazy: LazyFunction) -> Module:
     """An object of the module's class, with the very same attributes, whose call is `lazy`."""
     members = {
         "__call__": staticmethod(lazy),
-        "__del__": lambda self: lazy.steps.clear(),  # its class lives on until a collection
+        "__del__": lambda self: lazy.executables.clear(),  # its class lives on until a collection
         "_orig_mod": property(lambda self: module),
         "__deepcopy__": lambda self, memo: compile(copy.deepcopy(module, memo)),
     }

@@ -37,7 +37,7 @@ from miniflow.ops.activations import (
     tanhshrink,
     threshold,
 )  # fmt: skip
-from miniflow.ops.gather import one_hot
+from miniflow.ops.composed.gather import one_hot
+from miniflow.ops.composed.padding import pad
 from miniflow.ops.matmul import linear
-from miniflow.ops.padding import pad
 from miniflow.ops.random import dropout

@@ -13,14 +13,13 @@ from miniflow.base import dtypes
 from miniflow.base.errors import TracingError, require
 from miniflow.base.frames import user_line
 from miniflow.core.modes import autocast, switched, thread
+from miniflow.core.pytree import tree_leaves, tree_map
 from miniflow.core.tensor import Tensor
-from miniflow.lazy.compiler import Compiler
 from miniflow.lazy.function import LazyFunction
-from miniflow.lazy.nested import leaves, map_leaves
+from miniflow.lazy.guards.slots import get, put
 from miniflow.lazy.pipeline import Options, checked_switches
-from miniflow.lazy.slots import get, put
 from miniflow.nn.modules.module import Module
-from miniflow.ops.views import cat
+from miniflow.ops.concatenation import cat
 from miniflow.optim import Optimizer
 from miniflow.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -39,19 +38,19 @@ class GraphConfig:
         """Run `build` under autocast. float16 also wants `Graph.set_grad_scaler`."""
         require(dtype in dtypes.HALF_FLOATS, f"enable_amp: expected a 16-bit dtype, got {dtype}")
         self._amp_dtype = dtype if mode else None
-        self._function.steps.clear()
+        self._function.executables.clear()
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Cut each tensor argument into `value` pieces along dim 0, and average their gradients."""
         require(isinstance(value, int) and value > 0, f"expected a positive count, got {value!r}")
         self._accumulation_steps = value
-        self._function.steps.clear()
+        self._function.executables.clear()
 
     def enable_passes(self, *names: str, mode: bool = True) -> None:
         """Turn passes on or, with `mode=False`, off. All are on at first."""
         options, chosen = self._function.options, checked_switches(names)
         options.disabled = options.disabled - chosen if mode else options.disabled | chosen
-        self._function.steps.clear()
+        self._function.executables.clear()
 
     def allow_fuse_model_update_ops(self, mode: bool = True) -> None:
         """The optimizer's kernel also writes the 16-bit weights."""
@@ -92,7 +91,7 @@ class Graph:
     def __del__(self) -> None:
         """Free the arenas now, and not when the cycle collector gets to them."""
         if "_function" in vars(self):
-            self._function.steps.clear()
+            self._function.executables.clear()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "_function" and "_function" not in vars(self):
@@ -113,7 +112,7 @@ class Graph:
 
     @property
     def is_compiled(self) -> bool:
-        return bool(self._function.steps)
+        return bool(self._function.executables)
 
     def add_optimizer(
         self, optim: Optimizer, *, lr_sch: Any = None, is_sparse: bool = False
@@ -151,7 +150,7 @@ class Graph:
             raise TracingError("report: cannot be called while a graph is traced")
         has_call = args or kwargs or self.is_compiled
         require(has_call, f"report: call {self.name} first, or pass its arguments after the path")
-        from miniflow.report import write_report
+        from miniflow.tools.report import write_report
 
         write_report(path, self._function, (args, kwargs) if args or kwargs else None)
 
@@ -168,9 +167,10 @@ class Graph:
 
     def _step(self, /, *args: Any, **kwargs: Any) -> Any:
         """All that one call does. This is what is traced."""
-        compiler = cast(Compiler, thread.modes.tracer)
-        compiler.watch(self)
-        compiler.state.add(self.build, self.name)
+        tracer = thread.modes.tracer
+        assert tracer is not None
+        tracer.watch(self)
+        tracer.follow(self.build, self.name)
         if not self._optimizers:
             return self._build(args, kwargs)
         scaler, pieces = self._grad_scaler, self.config._accumulation_steps
@@ -179,15 +179,15 @@ class Graph:
             gradient = gradient if pieces == 1 else gradient / pieces
             return gradient if scaler is None else scaler.scale(gradient)
 
-        compiler.owns_grads, compiler.scale_loss = True, scale_loss
+        tracer.begin_training(scale_loss)
         for optimizer, _ in self._optimizers:
-            compiler.watch(optimizer)
+            tracer.watch(optimizer)
         results: list[Any] = []
         with switched(grad_enabled=True):
             for piece in _cut((args, kwargs), pieces):
-                compiler.accumulates = len(results) + 1 < pieces
+                tracer.accumulates = len(results) + 1 < pieces
                 results.append(self._build(*piece))
-        if not compiler.backward_calls:
+        if not tracer.backward_calls:
             raise TracingError(f"{self.name} has an optimizer, so build must call loss.backward()")
         groups = [group for optimizer, _ in self._optimizers for group in optimizer.param_groups]
         if all(p._grad is None for group in groups for p in group["params"]):
@@ -238,7 +238,7 @@ class Graph:
 
     def __repr__(self) -> str:
         modules = (f"({k}): {x!r}" for k, x in self._parts().items() if isinstance(x, Module))
-        ops = [str(step.compiled.program) for _, step in self._function.steps[:1]]
+        ops = [str(each.compiled.program) for _, each in self._function.executables[:1]]
         lines = "\n".join([*modules, *ops]).splitlines()
         return "\n  ".join([f"{self.name}(", *lines]) + "\n)"
 
@@ -292,11 +292,11 @@ def _cut(arguments: Any, pieces: int) -> list[Any]:
 
     if pieces == 1:
         return [arguments]
-    return [map_leaves(functools.partial(piece, index), arguments) for index in range(pieces)]
+    return [tree_map(functools.partial(piece, index), arguments) for index in range(pieces)]
 
 
 def _joined(results: list[Any]) -> Any:
-    columns = zip(*map(leaves, results))
+    columns = zip(*map(tree_leaves, results))
 
     def join(first: Any) -> Any:
         parts = next(columns)
@@ -304,4 +304,4 @@ def _joined(results: list[Any]) -> Any:
             return first
         return cat([(x if x.ndim else x.view(1)).detach() for x in parts])
 
-    return map_leaves(join, results[0])
+    return tree_map(join, results[0])

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from miniflow.autograd.start import listeners
+from miniflow.autograd.hooks import set_last_accumulation_hook
+from miniflow.autograd.start import until_backward_ends
 from miniflow.base import devices
 from miniflow.base.errors import require
 from miniflow.core.modes import is_grad_enabled, thread
+from miniflow.core.pytree import tree_map
 from miniflow.core.tensor import Tensor
 from miniflow.distributed.buckets import Averaging, hand_out
 from miniflow.distributed.group import communicator
 from miniflow.distributed.ops import has_peers
-from miniflow.lazy.nested import map_leaves
 from miniflow.nn.modules.module import Module
 from miniflow.runtime.backend import resolve
 
@@ -58,10 +60,10 @@ class DistributedDataParallel(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._device:
-            args, kwargs = map_leaves(self._moved, (args, kwargs))
+            args, kwargs = tree_map(self._moved, (args, kwargs))
         if is_grad_enabled() and not self._is_alone:
             self._expects_average = self.require_backward_grad_sync
-            listeners.update(dict.fromkeys(map(id, self.module.parameters()), self))
+            self._hook_parameters()
         return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -79,18 +81,28 @@ class DistributedDataParallel(Module):
     def _shared_buffers(self) -> list[Tensor]:
         return list(self.module.buffers()) if self.broadcast_buffers else []
 
-    def _gradient_ready(self, parameter: Tensor, ending: contextlib.ExitStack) -> None:
-        tracer: Any = thread.modes.tracer
-        if tracer:
+    def _hook_parameters(self) -> None:
+        """At each forward, since the module may have got other parameters."""
+        wrapper = weakref.ref(self)  # a module that outlives its wrapper trains alone again
+
+        def hook(parameter: Tensor) -> None:
+            if (alive := wrapper()) is not None:
+                alive._gradient_ready(parameter)
+
+        for parameter in self.module.parameters():
+            set_last_accumulation_hook(parameter, DistributedDataParallel, hook)
+
+    def _gradient_ready(self, parameter: Tensor) -> None:
+        if tracer := thread.modes.tracer:
             tracer.watch(self)
         if not self._expects_average or (tracer and tracer.accumulates):
             return
         if self._averaging is None:
             trained = [x for x in self.module.parameters() if x.requires_grad]
-            if not any(x is parameter for x in trained):  # it has the id of one that is gone
+            if not any(x is parameter for x in trained):  # the module has replaced it
                 return
             self._averaging = Averaging(trained, self._bucket_bytes, self.find_unused_parameters)
-            ending.enter_context(self._finishing(self._averaging))
+            until_backward_ends(self._finishing(self._averaging))
         self._averaging.add(parameter)
 
     @contextlib.contextmanager

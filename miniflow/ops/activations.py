@@ -8,7 +8,7 @@ from miniflow.ops.functors import opcode, unary
 from miniflow.ops.inplace import write
 from miniflow.ops.maths import OfFloats
 from miniflow.ops.pointwise import Formula, Result
-from miniflow.primitives.expr import Expr, Term, apply, where
+from miniflow.primitives.formula.expr import Expr, Term, apply, where
 
 __all__ = ["relu", "sigmoid", "tanh"]
 
@@ -23,9 +23,11 @@ def silu_of(x: Expr) -> Expr:
 
 relu = unary("relu", result=Result.NUMERIC)
 sigmoid, tanh = unary("sigmoid"), unary("tanh")
+RELU, SIGMOID, TANH = relu.op, sigmoid.op, tanh.op
 
-_SILU = Formula("silu", silu_of)
-_GELUS = {"none": Formula("gelu", exact_gelu_of), "tanh": Formula("fast_gelu", opcode("fast_gelu"))}
+SILU = Formula("silu", silu_of)
+FAST_GELU = Formula("fast_gelu", opcode("fast_gelu"))
+_GELUS = {"none": Formula("gelu", exact_gelu_of), "tanh": FAST_GELU}
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -37,7 +39,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
-    return _run(_SILU, input, inplace)
+    return _run(SILU, input, inplace)
 
 
 def _run(op: Formula, input: Tensor, inplace: bool, *numbers: float) -> Tensor:

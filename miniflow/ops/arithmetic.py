@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, overload
 
 from miniflow.base import dtypes
@@ -15,8 +16,8 @@ from miniflow.ops.inplace import with_in_place, write
 from miniflow.ops.limits import check_fits
 from miniflow.ops.logic import logical_not
 from miniflow.ops.pointwise import Formula, Result
-from miniflow.primitives import expr
-from miniflow.primitives.expr import Expr, apply
+from miniflow.primitives.formula import expr
+from miniflow.primitives.formula.expr import Expr, apply
 
 __all__ = [
     "abs", "add", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cos", "div", "eq",
@@ -57,6 +58,7 @@ def sub_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
 attach_operators("add", ADD, add_)
 attach_operators("sub", SUB, sub_)
 mul = binary("mul", operator="mul")
+MUL, DIV = mul.op, Formula("div", opcode("div"))
 
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
@@ -90,7 +92,7 @@ remainder = binary("remainder", _remainder, Result.NUMERIC, operator="mod")
 floor_divide = binary("floor_divide", _floored_quotient, Result.NUMERIC, operator="floordiv")
 
 _DIVISIONS = {
-    None: Formula("div", opcode("div")),
+    None: DIV,
     "trunc": Formula("trunc_divide", _truncated_quotient, Result.NUMERIC),
     "floor": Formula("floor_divide", _floored_quotient, Result.NUMERIC),
 }
@@ -124,13 +126,20 @@ rsqrt = unary("rsqrt", policy=Policy.FLOAT32)
 exp = unary("exp", policy=Policy.FLOAT32)
 log = unary("log", policy=Policy.FLOAT32)
 sin, cos, erf = unary("sin"), unary("cos"), unary("erf")
+NEG, SQUARE, SQRT, RSQRT = neg.op, square.op, sqrt.op, rsqrt.op
 attach("__neg__", neg)
 attach("__abs__", abs)
 
 _POW = Formula("pow", opcode("pow"), Result.SAME, Policy.FLOAT32)
-_CUBE = Formula("cube", lambda x: x * x * x, Result.SAME, Policy.FLOAT32)
+CUBE = Formula("cube", lambda x: x * x * x, Result.SAME, Policy.FLOAT32)
 # The general power does not vectorise.
-_QUICK_POWERS = {2: square, 3: _CUBE, 0.5: sqrt, -0.5: rsqrt, -1: reciprocal}
+_QUICK_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    2: square,
+    3: CUBE,
+    0.5: sqrt,
+    -0.5: rsqrt,
+    -1: reciprocal,
+}
 
 
 @with_in_place
@@ -168,8 +177,8 @@ def bitwise_not(input: Tensor) -> Tensor:
 
 attach("__invert__", bitwise_not)
 
-_WHERE = Formula("where", expr.where, Result.SAME)
-_MASKED_FILL = Formula("masked_fill", lambda x, mask, v: expr.where(mask, v, x), Result.FIRST)
+WHERE = Formula("where", expr.where, Result.SAME)
+MASKED_FILL = Formula("masked_fill", lambda x, mask, v: expr.where(mask, v, x), Result.FIRST)
 
 
 def _check_mask(name: str, mask: Tensor) -> None:
@@ -187,7 +196,7 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     _check_mask("where", condition)
-    return _WHERE(condition, input, other)
+    return WHERE(condition, input, other)
 
 
 def _where_else(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
@@ -203,11 +212,11 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`value` where the mask is True, and `input` elsewhere."""
     _check_mask("masked_fill", mask)
     check_fits("masked_fill", value, input.dtype)
-    return _MASKED_FILL(input, mask, value)
+    return MASKED_FILL(input, mask, value)
 
 
 @method
 def masked_fill_(self: Tensor, mask: Tensor, value: Operand) -> Tensor:
     _check_mask("masked_fill_", mask)
     check_fits("masked_fill_", value, self.dtype)
-    return write(self, _MASKED_FILL, self, mask, value)
+    return write(self, MASKED_FILL, self, mask, value)

@@ -15,7 +15,7 @@ from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.pointwise import Pointwise
-from miniflow.primitives.expr import Expr, load
+from miniflow.primitives.formula.expr import Expr, load
 from miniflow.runtime.backend import backend_of, resolve
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.transfer import TransferStep, is_pinned
@@ -56,7 +56,7 @@ class Transfer(OpExpr):
         return Meta(x.shape, x.dtype, self.device, x.dense().strides)
 
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
-        plan.steps.append(TransferStep(y, x, self.non_blocking))
+        plan.add(TransferStep(y, x, self.non_blocking))
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         return dy  # autograd takes every gradient to its operand's device
@@ -81,7 +81,7 @@ def is_row_major(format: memory_format) -> bool:
     return format is contiguous_format
 
 
-def parse_destination(
+def parse_to_arguments(
     args: tuple[Any, ...], device: devices.DeviceLike | None, dtype: dtypes.dtype | None
 ) -> tuple[devices.device | None, dtypes.dtype | None]:
     """The device and dtype that the arguments of a `to` call name."""
@@ -115,7 +115,7 @@ def to(
     if is_cast and memory_format is preserve_format:  # a short cut for the commonest call
         return input if input._meta.dtype is args[0] else Copy(args[0], False)(input)
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking and copy, by position
-    target, dtype = parse_destination(args[: len(args) - len(flags)], device, dtype)
+    target, dtype = parse_to_arguments(args[: len(args) - len(flags)], device, dtype)
     non_blocking, copy = non_blocking or flags[:1] == [True], copy or flags[1:] == [True]
     row_major = is_row_major(memory_format) and not input._meta.is_contiguous
     if target is not None and target is not input.device:

@@ -14,7 +14,7 @@ from miniflow.core.node import Context
 from miniflow.core.op import OpExpr, Policy
 from miniflow.core.tensor import Tensor
 from miniflow.primitives.convolution import convolution
-from miniflow.primitives.convolution_settings import Settings
+from miniflow.primitives.convolution.settings import Settings
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 

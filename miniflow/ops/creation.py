@@ -21,7 +21,7 @@ from miniflow.ops.convert import is_row_major, memory_format, preserve_format
 from miniflow.ops.host import tensor
 from miniflow.ops.limits import check_fits
 from miniflow.ops.pointwise import Generate
-from miniflow.primitives.expr import Expr, apply, index, where
+from miniflow.primitives.formula.expr import Expr, apply, index, where
 from miniflow.runtime.backend import resolve
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan

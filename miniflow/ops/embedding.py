@@ -9,13 +9,13 @@ from miniflow.base.meta import Meta
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
-from miniflow.ops.picks import Picks
-from miniflow.primitives import indexed
+from miniflow.ops.indexing import Indexing
+from miniflow.primitives import indexing as planner
 from miniflow.primitives.elementwise import contiguous, fill
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 
-_ROWS = Picks("embedding", axes=(0,), position=0)
+_ROWS = Indexing("embedding", axes=(0,), position=0)
 
 
 class Embedding(OpExpr):
@@ -29,7 +29,7 @@ class Embedding(OpExpr):
         return weight.new(_ROWS.shape(weight, [ids]))
 
     def plan(self, plan: Plan, ids: Buffer, weight: Buffer, y: Buffer) -> None:
-        indexed.take(plan, y, _ROWS.places(weight, [ids]))
+        planner.take(plan, y, _ROWS.places(weight, [ids]))
 
     def gradient(self, ctx: Context, dy: Tensor) -> tuple[None, Tensor]:
         return None, EmbeddingGrad(ctx.metas[1].shape[0], self.padding_idx)(dy, ctx.inputs[0], None)
@@ -57,10 +57,10 @@ class EmbeddingGrad(OpExpr):
         if addend is None:
             fill(plan, y, 0)
         else:
-            indexed.take(plan, y, indexed.Places(addend))
+            planner.take(plan, y, planner.Places(addend))
         skipped = -1 if self.padding_idx is None else self.padding_idx
         dy = dy if dy.dtype is y.dtype else contiguous(plan, dy, y.dtype)
-        indexed.combine(plan, "sum", _ROWS.places(y, [ids])._replace(skipped=skipped), dy)
+        planner.combine(plan, "sum", _ROWS.places(y, [ids])._replace(skipped=skipped), dy)
 
     def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor, None, Tensor]:
         ids = ctx.inputs[1]

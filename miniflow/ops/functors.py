@@ -15,16 +15,20 @@ from miniflow.core.tensor import Operand, Tensor
 from miniflow.ops.host import as_tensor
 from miniflow.ops.inplace import write
 from miniflow.ops.pointwise import Formula, Result
-from miniflow.primitives.expr import Expr, apply
+from miniflow.primitives.formula.expr import Expr, apply
 
 _OPERAND_TYPES = (Tensor, float, int, Live, np.number, np.bool_)
 
 
 class Unary(Protocol):
+    op: Formula
+
     def __call__(self, input: Tensor) -> Tensor: ...
 
 
 class Binary(Protocol):
+    op: Formula
+
     def __call__(self, input: Operand, other: Operand) -> Tensor: ...
 
 
@@ -47,8 +51,7 @@ def unary(
     def in_place(self: Tensor) -> Tensor:
         return write(self, expr, self)
 
-    _publish(name, functor, in_place)
-    return functor
+    return _published(expr, functor, in_place)
 
 
 def binary(
@@ -66,23 +69,24 @@ def binary(
     def in_place(self: Tensor, other: Operand) -> Tensor:
         return write(self, expr, self, other)
 
-    _publish(name, functor, in_place)
     if operator:
         attach_operators(operator, expr, None if result is Result.BOOL else in_place)
-    return functor
+    return _published(expr, functor, in_place)
 
 
-def _publish(name: str, functor: Any, in_place: Any) -> None:
+def _published(op: Formula, functor: Any, in_place: Any) -> Any:
+    name, functor.op = op.name, op
     for function, public_name in ((functor, name), (in_place, f"{name}_")):
         function.__name__ = function.__qualname__ = public_name
         attach(public_name, function)
     functor.__doc__ = f"`{name}`, element by element, as in PyTorch."
+    return functor
 
 
 def attach_operators(name: str, functor: Any, in_place: Callable[..., Tensor] | None) -> None:
     """Comparisons have no `in_place`, and no reflected form either: Python swaps them itself."""
 
-    is_op = isinstance(functor, Formula)  # calling dispatch by name is then the shortest way
+    is_op = isinstance(functor, Formula)  # calling `dispatch` by name saves 2% of `a + b`
 
     def forward(self: Tensor, other: Operand) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):

@@ -1,167 +1,254 @@
-"""`x[...]` and `x[...] = value`.
-
-Integers, slices, None and `...` give a view. Tensors, lists and masks then pick from that view.
-"""
+"""Take and Put: the two ops behind indexing by tensors, gather, scatter and their kin."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError, require
-from miniflow.core.methods import method
-from miniflow.core.modes import thread
+from miniflow.base.meta import Meta
+from miniflow.base.strides import Shape, broadcast_shapes
+from miniflow.core.modes import are_deterministic_algorithms_enabled
+from miniflow.core.node import Context
+from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Operand, Tensor
-from miniflow.ops.host import tensor
-from miniflow.ops.picks import Picks, put_, take
-from miniflow.ops.searching import true_coordinates
-from miniflow.ops.views import Slice, select, unsqueeze, view
+from miniflow.ops.creation import filled
+from miniflow.ops.inplace import copy_, is_recorded
+from miniflow.primitives import indexing as planner
+from miniflow.primitives.elementwise import copy
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.params import constant
+from miniflow.runtime.plan import Plan
 
-__all__ = ["index_put"]
-
-_BASIC = (int, slice, type(None), type(...))
-_SEQUENCES = (list, tuple, range, np.ndarray)
-
-# Integer tensors and masks, each with the axis of the view at which it starts.
-_Pickers = list[tuple[int, Tensor]]
-
-
-def _normalised(item: Any, x: Tensor) -> Any:
-    """An item that is not basic, as an integer tensor, a mask or an int."""
-    if isinstance(item, (bool, np.bool_, *_SEQUENCES)):
-        is_empty = isinstance(item, Sequence) and not item
-        item = tensor(item, dtypes.int64 if is_empty else None, x.device)
-    if not isinstance(item, Tensor):
-        if not hasattr(item, "__index__"):
-            raise IndexError(f"cannot index with a {type(item).__name__}")
-        return item
-    if item.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8):
-        raise IndexError(f"an index tensor must be int64, int32 or bool, got {item.dtype}")
-    item = item.bool() if item.dtype is dtypes.uint8 else item
-    return item.to(x.device) if x.is_cuda and not item.is_cuda and item.ndim else item
+# What sums are kept in, since very many values may meet in one place.
+_WIDEST = {
+    dtypes.float32: dtypes.float64,
+    dtypes.float64: dtypes.float64,
+    dtypes.int64: dtypes.int64,
+}
 
 
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype is dtypes.bool_
+class Indexing(NamedTuple):
+    """Which elements of x some index tensors pick: one index for each of `axes`.
 
+    The picked values have x's other axes, with the indices' common shape inserted at `position`.
+    With no position they have the shape of the one index, as in `gather`.
+    """
 
-def _items(x: Tensor, index: Any) -> list[Any]:
-    """One item for each part of an index, with `...` as the slices that it stands for."""
-    # As in PyTorch, a short list that holds more than numbers stands for a tuple.
-    is_nested = type(index) is list and len(index) < 32 and any(map(_is_compound, index))
-    items: list[Any] = []
-    named, ellipsis = 0, None
-    for item in index if isinstance(index, tuple) or is_nested else (index,):
-        if item is ...:
-            if ellipsis is not None:
-                raise IndexError("an index may hold one `...`, got several")
-            ellipsis = len(items)
-            continue
-        if type(item) in _BASIC:
-            named += item is not None
+    name: str  # of the function that the user called
+    axes: Shape
+    position: int | None
+    wraps: bool = False  # negative indices count from the end
+    distinct: bool = False  # no element is picked twice
+
+    @property
+    def is_gather(self) -> bool:
+        return self.position is None and not self.wraps
+
+    def shape(self, x: Meta, indices: Sequence[Meta]) -> Shape:
+        """Check the indices, and give the shape of what they pick."""
+        most = constant("kMaxIndices")
+        require(len(indices) <= most, f"expected at most {most} index tensors, got {len(indices)}")
+        for index in indices:
+            is_valid = index and not index.is_number and index.dtype in (dtypes.int64, dtypes.int32)
+            require(is_valid, f"an index must be an int64 or int32 tensor, got {index}")
+        if self.position is not None:
+            try:
+                common = broadcast_shapes(*(index.shape for index in indices))
+            except ArgumentError as error:
+                raise planner.IndexRangeError(f"the indices' {error}") from None
+            return self._around(x.shape, common)
+        (index,), (axis,) = indices, self.axes
+        sizes = enumerate(zip(index.shape, x.shape))
+        fits = max(index.ndim, 1) == max(x.ndim, 1) and all(
+            i == axis or n <= room for i, (n, room) in sizes
+        )
+        require(fits, f"the index must fit in {tuple(x.shape)} except in dim {axis}, got {index}")
+        return index.shape
+
+    def _around(self, of_x: Shape, inserted: Shape) -> Shape:
+        kept = [item for axis, item in enumerate(of_x) if axis not in self.axes]
+        return (*kept[: self.position], *inserted, *kept[self.position :])
+
+    def places(self, x: Buffer, indices: Sequence[Buffer]) -> planner.Places:
+        shape = self.shape(x.meta, [index.meta for index in indices])
+        if self.position is None:
+            strides = tuple(0 if i in self.axes else x.strides[i] for i in range(len(shape)))
+            trailing = 0
         else:
-            item = _normalised(item, x)
-            named += item.ndim if _is_mask(item) else 1
-        items.append(item)
-    if named > x.ndim:
-        raise IndexError(f"too many indices for a tensor of shape {tuple(x.shape)}")
-    if ellipsis is not None:
-        items[ellipsis:ellipsis] = [slice(None)] * (x.ndim - named)
-    return items
+            strides = self._around(x.strides, (0,) * max(index.meta.ndim for index in indices))
+            trailing = x.meta.ndim - len(self.axes) - self.position
+        described = []
+        sizes, steps = x.shape or (1,), x.strides or (0,)  # a 0-d tensor has a dim 0 to pick along
+        for axis, index in zip(self.axes, indices):
+            padded = index.view(index.shape + (1,) * trailing, index.strides + (0,) * trailing)
+            size = sizes[axis]
+            message = f"{self.name}: index {{value}} is out of range for dim {axis} of size {size}"
+            described.append(planner.Index(padded.expand(shape), size, steps[axis], message))
+        return planner.Places(x.view(shape, strides), described, self.wraps)
 
 
-def _is_compound(item: Any) -> bool:
-    return item is None or item is ... or isinstance(item, (Tensor, slice, *_SEQUENCES))
+class Take(OpExpr):
+    """On (x, *indices): the picked elements."""
+
+    name: str
+    indexing: Indexing
+
+    def infer(self, x: Meta, *indices: Meta) -> Meta:
+        return x.new(self.indexing.shape(x, indices))
+
+    def plan(self, plan: Plan, x: Buffer, *buffers: Buffer) -> None:
+        *indices, y = buffers
+        planner.take(plan, y, self.indexing.places(x, indices))
+
+    def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
+        return tuple(range(1, len(metas))), ()
+
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        dx = filled(ctx.metas[0].dense(), 0)
+        return put_(
+            dx, self.indexing, ctx.inputs[1:], dy, None if self.indexing.distinct else "sum"
+        )
 
 
-def _apply_basic(x: Tensor, index: Any, reads_scalars: bool) -> tuple[Tensor, _Pickers]:
-    """The view that the basic items give, and the rest. `reads_scalars` makes 0-d tensors ints."""
-    axis, pickers = 0, []
-    for item in _items(x, index):
-        if item is None:
-            x, axis = unsqueeze(x, axis), axis + 1
-        elif type(item) is slice:
-            taken = range(*item.indices(x.shape[axis]))
-            if taken.step < 0:
-                raise ArgumentError(f"a slice's step must be positive, got {taken.step}")
-            if len(taken) != x.shape[axis]:
-                x = Slice(axis, taken.start, len(taken), taken.step)(x)
-            axis += 1
-        elif _is_mask(item):
-            if not item.ndim:  # it picks from a new dim of size 1
-                x, item = unsqueeze(x, axis), item.view(1).to(x.device)
-            if item.shape != x.shape[axis : axis + item.ndim]:
-                shapes = f"{tuple(x.shape)} from dim {axis}, got {tuple(item.shape)}"
-                raise IndexError(f"a mask must match the shape {shapes}")
-            pickers.append((axis, item))
-            axis += item.ndim
-        elif isinstance(item, Tensor) and (item.ndim or not reads_scalars):
-            pickers.append((axis, item))
-            axis += 1
+class Put(OpExpr):
+    """On (x, values, *indices): x, with the values stored or combined into the picked places."""
+
+    name: str
+    indexing: Indexing
+    combine: str | None  # "sum", "prod", "max" or "min"
+    last_wins: bool  # even on a GPU, among stored values that meet
+
+    def infer(self, x: Meta, values: Meta, *indices: Meta) -> Any:
+        if values is None:
+            raise TypeError("expected a tensor or a number, got None")
+        shape = self.indexing.shape(x, indices)
+        fits = broadcast_shapes(values.shape, shape) == shape
+        require(fits, f"the values must broadcast to {tuple(shape)}, got {tuple(values.shape)}")
+        matches = values.dtype is x.dtype or not values.ndim
+        require(matches, f"the values must have the dtype {x.dtype}, got {values.dtype}")
+        return x.dense()
+
+    def plan(self, plan: Plan, x: Buffer, values: Buffer, *buffers: Buffer) -> None:
+        *indices, y = buffers
+        copy(plan, y, x)
+        self.write(plan, y, values, indices)
+
+    def write(self, plan: Plan, y: Buffer, values: Buffer, indices: Sequence[Buffer]) -> None:
+        places = self.indexing.places(y, indices)
+        if values.meta.is_number or values.dtype is not y.dtype:
+            number, values = values, plan.scratch((), y.dtype)
+            copy(plan, values, number)
+        values = values.expand(places.table.shape)
+        may_race = plan.is_cuda and any(values.strides[axis] for axis in places.meeting_axes)
+        if self.combine == "sum" and not plan.is_cuda and _is_worth_widening(y, places):
+            totals = plan.scratch(y.shape, _WIDEST[y.dtype], y.meta.dense().strides)
+            copy(plan, totals, y)
+            planner.add(plan, self.indexing.places(totals, indices), values)
+            copy(plan, y, totals)
+        elif self.combine or (self.last_wins and may_race):
+            planner.combine(plan, self.combine or "last", places, values)
         else:
-            x = select(x, axis, item)
-    return x, pickers
+            planner.put(plan, places, values)
+
+    def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
+        return tuple(range(2 if self.combine in (None, "sum") else 0, len(metas))), ()
+
+    def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, values, *indices = ctx.inputs
+        indexing = self.indexing
+        if self.combine in (None, "sum"):
+            dx = put(dy, indexing, indices, 0) if ctx.needs[0] and not self.combine else dy
+            return dx, take(dy, indexing, indices) if ctx.needs[1] else None
+        if self.combine == "prod":
+            return _product_gradients(x, indexing, indices, values, dy)
+        y = self(x, values, *indices)  # ties share the gradient evenly
+        x_wins, values_win = x == y, (take(y, indexing, indices) == values).to(dy.dtype)
+        share = dy / put(x_wins.to(dy.dtype), indexing, indices, values_win, "sum")
+        return share * x_wins, take(share, indexing, indices) * values_win
 
 
-def _picks(name: str, pickers: _Pickers) -> tuple[Picks, list[Tensor]]:
-    """The indices' dims go where the indices stand, or first if a slice separates them."""
-    indices: dict[int, Tensor] = {}
-    for axis, item in pickers:
-        indices.update(enumerate(true_coordinates(name, item) if _is_mask(item) else [item], axis))
-    # Among the axes that stay, where each index stands. One of no dims has no say, like an int.
-    positions = {axis - i for i, (axis, index) in enumerate(indices.items()) if index.ndim}
-    position = positions.pop() if len(positions) == 1 else 0
-    distinct = len(pickers) == 1 and (_is_mask(pickers[0][1]) or pickers[0][1].numel() == 1)
-    return Picks(name, tuple(indices), position, True, distinct), list(indices.values())
+def _is_worth_widening(y: Buffer, places: planner.Places) -> bool:
+    """Whether copying all of y to a wide dtype and back costs less than sorting the indexing."""
+    shape = places.table.shape
+    by_rows = shape and not any(strides[-1] for strides in places.strides[1:])
+    sorted_picks = places.table.meta.numel // (max(shape[-1], 1) if by_rows else 1)
+    return y.dtype in _WIDEST and y.meta.numel <= 16 * sorted_picks
 
 
-@method
-def __getitem__(x: Tensor, index: Any) -> Tensor:
-    result, pickers = _apply_basic(x, index, reads_scalars=thread.modes.tracer is None)
-    if pickers:
-        return take(result, *_picks("indexing", pickers))
-    return view(x, x.shape) if result is x else result
+def _product_gradients(
+    x: Tensor, indexing: Indexing, indices: Sequence[Tensor], values: Any, dy: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    dx = put(dy, indexing, indices, values, "prod")
+    if not isinstance(values, Tensor):
+        return dx, None
+    # The product of the other factors, without dividing by zero.
+    is_zero = (values == 0).to(dy.dtype)
+    zeros = take(
+        put(filled(x._meta.new(), 0), indexing, indices, is_zero, "sum"), indexing, indices
+    )
+    product = take(put(x * dy, indexing, indices, values + is_zero, "prod"), indexing, indices)
+    return dx, (product / (values + is_zero)).masked_fill(zeros > is_zero, 0)
 
 
-@method
-def __setitem__(x: Tensor, index: Any, value: Operand) -> None:
-    target, pickers = _apply_basic(x, index, reads_scalars=False)
-    is_single = not isinstance(value, Tensor) or value.numel() == 1
-    if not pickers:
-        target.copy_(_without_leading_ones(value, target.ndim))
-    elif is_single and len(pickers) == 1 and _is_mask(pickers[0][1]):
-        ((axis, mask),) = pickers  # no count is needed, so this also works in a graph
-        mask = mask.view(mask.shape + (1,) * (target.ndim - axis - mask.ndim))
-        target.masked_fill_(mask, _without_leading_ones(value, 0))
-    else:
-        if isinstance(value, Tensor) and not any(item.ndim for _, item in pickers):
-            value = value.to(x)  # as if the 0-d indices were ints
-        put_(target, *_picks("index_put", pickers), _without_leading_ones(value, 0))
+class PutInPlace(Put):
+    writes = (0,)
+
+    def infer(self, x: Meta, values: Meta, *indices: Meta) -> tuple[()]:
+        super().infer(x, values, *indices)
+        return ()
+
+    def plan(self, plan: Plan, x: Buffer, values: Buffer, *indices: Buffer) -> None:
+        self.write(plan, x, values, indices)
 
 
-def _without_leading_ones(value: Any, ndim: int) -> Operand:
-    while isinstance(value, Tensor) and value.ndim > ndim and value.shape[0] == 1:
-        value = value.squeeze(0)
-    return value
+def take(x: Tensor, indexing: Indexing, indices: Sequence[Tensor]) -> Tensor:
+    return Take(indexing.name, indexing)(x, *indices)
 
 
-@method
-def index_put_(
-    self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+def _put_attrs(indexing: Indexing, combine: str | None) -> tuple[str, Indexing, str | None, bool]:
+    last_wins = are_deterministic_algorithms_enabled() and not (combine or indexing.distinct)
+    return indexing.name, indexing, combine, last_wins
+
+
+def put(
+    x: Tensor,
+    indexing: Indexing,
+    indices: Sequence[Tensor],
+    values: Operand,
+    combine: str | None = None,
 ) -> Tensor:
-    target, pickers = _apply_basic(self, tuple(indices), reads_scalars=False)
-    require(pickers, "index_put: expected at least one index tensor")
-    combine = "sum" if accumulate else None
-    put_(target, *_picks("index_put", pickers), _without_leading_ones(values, 0), combine)
-    return self
+    return Put(*_put_attrs(indexing, combine))(x, values, *indices)
 
 
-@method
-def index_put(
-    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+def put_(
+    x: Tensor,
+    indexing: Indexing,
+    indices: Sequence[Tensor],
+    values: Operand,
+    combine: str | None = None,
 ) -> Tensor:
-    """A copy of `input` after `copy[indices] = values`, or with every value added in."""
-    return index_put_(input.clone(), indices, values, accumulate)
+    """`put`, into x itself."""
+    operands = [
+        each.clone() if isinstance(each, Tensor) and each._storage is x._storage else each
+        for each in (values, *indices)
+    ]
+    if x.dtype.is_floating_point and is_recorded(x, values):
+        before = x if combine in (None, "sum") else x.clone()  # the gradient will read it
+        return copy_(x, Put(*_put_attrs(indexing, combine))(before, *operands))
+    PutInPlace(*_put_attrs(indexing, combine))(x, *operands)
+    return x
+
+
+class Ranked(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def ranked(name: str, x: Tensor, axis: int, indices: Tensor, keepdim: bool = True) -> Ranked:
+    """The values at some positions along an axis, which also gives them their gradient."""
+    values = take(x, Indexing(name, (axis,), None, distinct=True), [indices])
+    return (
+        Ranked(values, indices) if keepdim else Ranked(values.squeeze(axis), indices.squeeze(axis))
+    )

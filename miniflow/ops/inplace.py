@@ -22,7 +22,7 @@ from miniflow.ops.limits import check_fits
 from miniflow.ops.pointwise import Pointwise
 from miniflow.ops.views import Region, zeros_with_strides
 from miniflow.primitives.elementwise import elementwise
-from miniflow.primitives.expr import Expr, load
+from miniflow.primitives.formula.expr import Expr, load
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 

@@ -11,7 +11,7 @@ from miniflow.core.methods import method
 from miniflow.core.tensor import Tensor
 from miniflow.ops.functors import binary, opcode, unary
 from miniflow.ops.pointwise import Formula, Result
-from miniflow.primitives.expr import Expr, apply
+from miniflow.primitives.formula.expr import Expr, apply
 
 __all__ = [
     "allclose", "bitwise_left_shift", "bitwise_right_shift", "equal", "isclose", "isfinite",

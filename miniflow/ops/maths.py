@@ -15,7 +15,7 @@ from miniflow.ops.functors import binary, unary
 from miniflow.ops.inplace import with_in_place, write
 from miniflow.ops.limits import finfo
 from miniflow.ops.pointwise import Formula, Result
-from miniflow.primitives.expr import Expr, apply, where
+from miniflow.primitives.formula.expr import Expr, apply, where
 
 __all__ = [
     "acos", "acosh", "addcdiv", "addcmul", "asin", "asinh", "atan", "atan2", "atanh", "ceil",

@@ -15,7 +15,9 @@ from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.primitives.tensor_list import Staging
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
@@ -74,9 +76,9 @@ class OverPlanes(OpExpr):
             threads = planes // together * ceil_div(together, constant("kPoolPlanes")) * area
             index = "u32" if max(x.meta.numel for x in buffers.values()) < 2**30 else "i64"
             function = kernel("max_pool.cu", self.name, result.dtype, index, channels_last)
-            plan.cuda(function, params, ceil_div(threads, _THREADS), _THREADS)
+            plan.add(KernelStep(function, params, ceil_div(threads, _THREADS), _THREADS))
         else:
-            plan.cpu(self.name, params)
+            plan.add(CpuStep(self.name, params))
         staging.write_back()
 
 

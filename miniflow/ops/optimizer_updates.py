@@ -13,7 +13,9 @@ from miniflow.core.op import OpExpr
 from miniflow.ops.tensor_lists import check_factor
 from miniflow.primitives.tensor_list import Row, Staging, batches, in_compute_type, tensor_list
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan
 
@@ -109,11 +111,13 @@ class OptimizerUpdate(OpExpr):
         )
         if plan.is_cuda:
             types = (f"{self.rule.title()}Rule", dtypes.compute_type(dtype))
-            plan.cuda(
-                kernel("optimizer_updates.cu", "prepare_rules", *types), params, len(steps), 1
+            plan.add(
+                KernelStep(
+                    kernel("optimizer_updates.cu", "prepare_rules", *types), params, len(steps), 1
+                )
             )
         else:
-            plan.cpu(f"prepare_{self.rule}", params)
+            plan.add(CpuStep(f"prepare_{self.rule}", params))
 
     def _apply_rules(self, plan: Plan, rules: Buffer, dtype: dtypes.dtype, rows: list[Row]) -> None:
         listed = tensor_list(rows, _CUDA_CHUNK if plan.is_cuda else _CPU_CHUNK)
@@ -132,9 +136,9 @@ class OptimizerUpdate(OpExpr):
         if plan.is_cuda:
             types = (f"{self.rule.title()}Rule", self.states, dtype)
             function = kernel("optimizer_updates.cu", "apply_rules", *types)
-            plan.cuda(function, params, listed["chunks"], constant("kListThreads"))
+            plan.add(KernelStep(function, params, listed["chunks"], constant("kListThreads")))
         else:
-            plan.cpu(f"apply_{self.rule}", params)
+            plan.add(CpuStep(f"apply_{self.rule}", params))
 
 
 class AdamUpdate(OptimizerUpdate):

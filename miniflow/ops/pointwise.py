@@ -14,9 +14,9 @@ from miniflow.base.strides import Shape, broadcast_shapes
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr, Policy
-from miniflow.primitives.derivatives import derivative
 from miniflow.primitives.elementwise import elementwise
-from miniflow.primitives.expr import Expr, depends_on_position, load, loads, substitute
+from miniflow.primitives.formula.derivatives import derivative
+from miniflow.primitives.formula.expr import Expr, depends_on_position, load, loads, substitute
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 
@@ -62,10 +62,10 @@ class Pointwise(OpExpr):
 
     def gradient(self, ctx: Context, *grads: Any) -> Any:
         given = None if len(grads) == 1 else tuple(grad is not None for grad in grads)
-        program, inputs, outputs, sources = _backward(self, ctx.metas, ctx.needs, given)
-        if program is not None:
+        op, inputs, outputs, sources = _backward(self, ctx.metas, ctx.needs, given)
+        if op is not None:
             saved = [ctx.inputs[i] for i in inputs] + [ctx.outputs[i] for i in outputs]
-            computed = program(*(grad for grad in grads if grad is not None), *saved)
+            computed = op(*(grad for grad in grads if grad is not None), *saved)
             grads += computed if isinstance(computed, tuple) else (computed,)
         return [None if source is None else grads[source] for source in sources]
 
@@ -108,7 +108,7 @@ class Formula(Pointwise):
         return self.name
 
 
-class Program(Pointwise):
+class TypedFormulas(Pointwise):
     """Formulas that already have their types: a derivative, or a chain that a graph fused."""
 
     name: str
@@ -137,7 +137,7 @@ class Generate(Pointwise):
 
 
 class _Backward(NamedTuple):
-    program: Program | None  # takes the given output gradients, then the saved values
+    op: TypedFormulas | None  # takes the given output gradients, then the saved values
     inputs: Shape
     outputs: Shape
     sources: list[int | None]  # each operand's, among the output gradients and then the results
@@ -147,7 +147,7 @@ class _Backward(NamedTuple):
 def _backward(
     op: Pointwise, metas: tuple[Meta, ...], needs: tuple[bool, ...], given: tuple[bool, ...] | None
 ) -> _Backward:
-    """Differentiate an op's formulas into one program for all its operands' gradients."""
+    """Differentiate an op's formulas into one op for all its operands' gradients."""
     formulas = op.formulas(*metas)
     shape, count = op.layout(formulas, *metas).shape, len(metas)
     # Until renumbering, loads count the operands, then the outputs, then the outputs' gradients.
@@ -180,7 +180,7 @@ def _backward(
     saved = [x for x in loads(finished) if x.payload < first_seed]
     order = {x: load(position, x.dtype) for position, x in enumerate([*seeds.values(), *saved])}
     return _Backward(
-        Program(f"{op.name}_grad", substitute(finished, order)),
+        TypedFormulas(f"{op.name}_grad", substitute(finished, order)),
         tuple(x.payload for x in saved if x.payload < count),
         tuple(x.payload - count for x in saved if x.payload >= count),
         sources,

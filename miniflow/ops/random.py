@@ -18,7 +18,7 @@ from miniflow.ops.generator import Generator, draw_key
 from miniflow.ops.inplace import copy_, write
 from miniflow.ops.limits import integer_range, significand_bits
 from miniflow.ops.pointwise import Generate, Pointwise
-from miniflow.primitives.expr import Expr, apply, load, uniform, where
+from miniflow.primitives.formula.expr import Expr, apply, load, uniform, where
 
 __all__ = [
     "normal",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError, require
@@ -18,11 +18,13 @@ from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import numpy_keywords
+from miniflow.ops.arithmetic import maximum, minimum
+from miniflow.ops.indexing import ranked
 from miniflow.primitives.reduce import locate, reduce
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 
-__all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum"]
+__all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min", "prod", "sum"]
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -102,7 +104,8 @@ class ArgExtreme(Extreme):
         return super().infer(x).new(dtype=dtypes.int64)
 
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
-        locate(plan, self.kind, y, x, min(self.axes, default=0), max(self.axes, default=-1) + 1)
+        first, end = (self.axes[0], self.axes[-1] + 1) if self.axes else (0, 0)
+        locate(plan, self.kind, y, x, first, end)
 
 
 def reduced_axes(name: str, dim: Dims, x: Tensor) -> Shape:
@@ -217,3 +220,32 @@ def _sum_expr(full: Shape, shape: Shape, dtype: dtypes.dtype) -> Sum:
     added = len(full) - len(shape)
     axes = tuple(i for i, size in enumerate(full) if i < added or shape[i - added] != size)
     return Sum(axes, len(axes) != added, dtype)
+
+
+def _extreme(kind: str, x: Tensor, dim: Any, keepdim: bool, other: Tensor | None) -> Any:
+    if isinstance(dim, Tensor) or other is not None:
+        return (maximum if kind == "max" else minimum)(x, dim if other is None else other)
+    if dim is None:
+        require(x.numel(), f"{kind}: expected at least one element, got shape {tuple(x.shape)}")
+        return (x.amax if kind == "max" else x.amin)(None, keepdim)
+    axis = wrap_axis(kind, dim, x.ndim)
+    position = (x.argmax if kind == "max" else x.argmin)(axis, keepdim=True)
+    return ranked(kind, x, axis, position, keepdim)
+
+
+@method
+@numpy_keywords
+def max(
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Any:
+    """The largest element; along `dim`, those and their positions; with a tensor, `maximum`."""
+    return _extreme("max", input, dim, keepdim, other)
+
+
+@method
+@numpy_keywords
+def min(
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Any:
+    """The smallest element; along `dim`, those and their positions; with a tensor, `minimum`."""
+    return _extreme("min", input, dim, keepdim, other)

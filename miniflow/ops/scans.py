@@ -11,11 +11,12 @@ from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import numpy_keywords
+from miniflow.ops.concatenation import cat
 from miniflow.ops.creation import arange
+from miniflow.ops.indexing import Ranked
 from miniflow.ops.inplace import with_in_place
 from miniflow.ops.reductions import summand
-from miniflow.ops.sorting import Ranked
-from miniflow.ops.views import cat, existing_axis
+from miniflow.ops.views import existing_axis
 from miniflow.primitives.scan import scan
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan

@@ -14,10 +14,12 @@ from miniflow.core.modes import switched
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.pointwise import Formula
-from miniflow.primitives.expr import apply
+from miniflow.primitives.formula.expr import apply
 from miniflow.primitives.tensor_list import Staging, batches, in_compute_type, tensor_list
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
@@ -67,9 +69,9 @@ class TotalNorm(OpExpr):
             done += listed["chunks"]
             if plan.is_cuda:
                 function = kernel("tensor_list.cu", "list_norm", kind, dtype)
-                plan.cuda(function, params, listed["chunks"], constant("kListThreads"))
+                plan.add(KernelStep(function, params, listed["chunks"], constant("kListThreads")))
             else:
-                plan.cpu("list_norm", params)
+                plan.add(CpuStep("list_norm", params))
         params = Params(
             "NormFinishParams",
             partials=partials,
@@ -79,9 +81,9 @@ class TotalNorm(OpExpr):
             dtype=norm.dtype._code,
         )
         if plan.is_cuda:
-            plan.cuda(kernel("tensor_list.cu", "finish_norm", kind), params, 1, 512)
+            plan.add(KernelStep(kernel("tensor_list.cu", "finish_norm", kind), params, 1, 512))
         else:
-            plan.cpu("finish_norm", params)
+            plan.add(CpuStep("finish_norm", params))
 
 
 class ScaleAll(OpExpr):
@@ -106,9 +108,9 @@ class ScaleAll(OpExpr):
             params = Params("ListScaleParams", factor=typed_factor, list=listed)
             if plan.is_cuda:
                 function = kernel("tensor_list.cu", "list_scale", dtype)
-                plan.cuda(function, params, listed["chunks"], constant("kListThreads"))
+                plan.add(KernelStep(function, params, listed["chunks"], constant("kListThreads")))
             else:
-                plan.cpu("list_scale", params)
+                plan.add(CpuStep("list_scale", params))
         staging.write_back()
 
 

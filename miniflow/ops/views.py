@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -22,19 +21,15 @@ from miniflow.base.strides import (
 )
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.methods import attach, method
-from miniflow.core.modes import switched
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr, Policy, ViewOp, Window
+from miniflow.core.op import ViewOp, Window
 from miniflow.core.tensor import Tensor, wrap
 from miniflow.ops.arguments import numpy_keywords
 from miniflow.ops.creation import arange, filled
-from miniflow.primitives.elementwise import copy
-from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.plan import Plan
 
 __all__ = [
-    "cat", "chunk", "flatten", "narrow", "permute", "reshape", "select", "split", "squeeze",
-    "stack", "t", "transpose", "unbind", "unsqueeze",
+    "as_strided", "flatten", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose",
+    "unsqueeze",
 ]  # fmt: skip
 
 
@@ -126,16 +121,6 @@ def zeros_with_strides(meta: Meta) -> Tensor:
     return Region(meta.shape, meta.strides, 0)(span)
 
 
-@method
-def _follow_base(view: Tensor) -> None:
-    """Take a view's history from its base again, after a write changed the base's."""
-    base = view._base
-    assert base is not None
-    with switched(grad_enabled=True):
-        fresh = Region.of(view, base)(base)
-    view._edge, view._requires_grad, view._base_edge = fresh._edge, fresh._requires_grad, base._edge
-
-
 class Slice(ViewOp):
     """`length` elements along an axis, `step` apart."""
 
@@ -163,51 +148,6 @@ class Select(Slice):
         shape, strides, offset = super().windows(x)
         before, after = slice(self.axis), slice(self.axis + 1, None)
         return shape[before] + shape[after], strides[before] + strides[after], offset
-
-
-class Split(ViewOp):
-    axis: int
-    sizes: Shape
-
-    def windows(self, x: Meta) -> list[Window]:
-        require(x.ndim, "expected at least one dim, got a 0-d tensor")
-        total = x.shape[self.axis]
-        fits = sum(self.sizes) == total and min(self.sizes, default=0) >= 0
-        require(fits, f"sizes must add up to {total}, got {self.sizes}")
-        starts = itertools.accumulate(self.sizes, initial=0)
-        return [Slice(self.axis, start, n).windows(x) for start, n in zip(starts, self.sizes)]
-
-    def gradient(self, ctx: Context, *grads: Any) -> Tensor:
-        pairs = zip(grads, ctx.call.outputs)
-        parts = [filled(meta.new(), 0) if grad is None and meta else grad for grad, meta in pairs]
-        return Cat(self.axis)(*parts)
-
-
-class Cat(OpExpr):
-    """The inverse of Split, and so its gradient."""
-
-    axis: int
-    policy = Policy.PROMOTE
-    any_output_strides = True
-
-    def infer(self, *parts: Meta) -> Meta:
-        others = {part.shape[: self.axis] + part.shape[self.axis + 1 :] for part in parts}
-        agree = len(others) == 1 and len({part.ndim for part in parts}) == 1
-        shapes = [tuple(part.shape) for part in parts]
-        require(agree, f"shapes must agree except in dim {self.axis}, got {shapes}")
-        require(parts[0].ndim, "expected at least one dim, got 0-d tensors")
-        shape = list(parts[0].shape)
-        shape[self.axis] = sum(part.shape[self.axis] for part in parts)
-        return parts[0].new(shape)
-
-    def plan(self, plan: Plan, *buffers: Buffer) -> None:
-        *parts, whole = buffers
-        starts = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
-        for start, part in zip(starts, parts):
-            copy(plan, whole.narrow(self.axis, start, part.shape[self.axis]), part)
-
-    def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor, ...]:
-        return Split(self.axis, tuple(part.shape[self.axis] for part in ctx.metas))(dy)
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -372,66 +312,49 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     return Select(axis, index % size, 1, 1)(input)
 
 
-def split(
-    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
-) -> tuple[Tensor, ...]:
-    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
-    return _split(tensor, split_size_or_sections, dim)
+class Unfold(ViewOp):
+    """Windows of `size` elements along an axis, `step` apart. Each lies along a new last axis."""
 
+    axis: int
+    size: int
+    step: int
 
-def _split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
-    axis = existing_axis("split", dim, input)
-    if isinstance(split_size, Sequence):
-        return Split(axis, integers("split", [split_size]))(input)
-    total, size = input.shape[axis], operator.index(split_size)
-    if size < (total > 0):
-        raise ArgumentError(f"split: the size must be positive, got {size}")
-    sizes = tuple(min(size, total - start) for start in range(0, total, size or 1))
-    return Split(axis, sizes or (0,))(input)
+    def windows(self, x: Meta) -> Window:
+        length = x.shape[self.axis]
+        fits = 0 <= self.size <= length and self.step > 0
+        require(fits, f"{length} elements have no windows of {self.size}, {self.step} apart")
+        count = (length - self.size) // self.step + 1
+        shape, strides, _ = Slice(self.axis, 0, count, self.step).windows(x)
+        return (*shape, self.size), (*strides, x.strides[self.axis]), 0
 
-
-attach("split", _split)  # PyTorch's method and function name the size differently
-
-
-@method
-@numpy_keywords
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """At most `chunks` pieces of equal size along `dim`, with a shorter last one."""
-    require(chunks > 0, f"chunk: the count must be positive, got {chunks}")
-    total = input.shape[existing_axis("chunk", dim, input)]
-    return split(input, -(-total // chunks) or [0] * chunks, dim)
+    def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
+        dx = filled(ctx.metas[0].new(dtype=dtypes.compute_type(dy.dtype)), 0)
+        for start in range(0, self.size, self.step):  # so that no part overlaps itself
+            self(dx)[..., start : start + self.step].add_(dy[..., start : start + self.step])
+        return dx
 
 
 @method
-@numpy_keywords
-def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    """Every slice along `dim`, without that dim."""
-    axis = existing_axis("unbind", dim, input)
-    return tuple(squeeze(part, axis) for part in Split(axis, (1,) * input.shape[axis])(input))
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of the windows of `size` elements along a dim, `step` apart, in a new last dim."""
+    axis = existing_axis("unfold", dimension, input)
+    return Unfold(axis, operator.index(size), operator.index(step))(input)
 
 
-def _tensor_list(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not isinstance(tensors, list | tuple) or not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError(f"{name}: expected a list or tuple of tensors")
-    require(tensors, f"{name}: expected at least one tensor, got none")
-    return tensors
-
-
-@numpy_keywords
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors along a dim. As in PyTorch, one of shape (0,) fits beside any."""
-    parts = [x for x in _tensor_list("cat", tensors) if x.shape != (0,)] or tensors
-    joined = Cat(wrap_axis("cat", dim, parts[0].ndim))(*parts)
-    if len(parts) < len(tensors):  # those left out still have a say in the dtype
-        return joined.to(functools.reduce(dtypes.promote_types, (x.dtype for x in tensors)))
-    return joined
-
-
-@numpy_keywords
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors of one shape along a new dim."""
-    shapes = [tuple(x.shape) for x in _tensor_list("stack", tensors)]
-    require(len(set(shapes)) == 1, f"stack: shapes must be equal, got {shapes}")
-    axis = wrap_axis("stack", dim, len(shapes[0]) + 1)
-    return Cat(axis)(*(unsqueeze(x, axis) for x in tensors))
+@method
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """Any view of the memory that the tensor was cut from."""
+    shape, strides = integers("as_strided", [size]), integers("as_strided", [stride])
+    is_valid = len(shape) == len(strides) and min(shape + strides, default=0) >= 0
+    require(
+        is_valid, f"as_strided: expected a stride for each size, none negative: {size}, {stride}"
+    )
+    base = input if input._base is None else input._base
+    first = input.storage_offset() if storage_offset is None else storage_offset
+    offset = first - base.storage_offset()
+    span = base._meta.view(shape, strides).nbytes
+    is_inside = offset >= 0 and (not span or offset * base.itemsize + span <= base._meta.nbytes)
+    require(is_inside, f"as_strided: the view leaves {base._meta}")
+    return Region(shape, strides, offset)(base)

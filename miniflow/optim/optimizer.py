@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from miniflow.base import dtypes
 from miniflow.base.errors import require
 from miniflow.core.modes import switched, thread
+from miniflow.core.protocols import OptimizerBase
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arithmetic import where
 from miniflow.ops.creation import filled
@@ -30,7 +31,7 @@ _NOT_FINITE = Formula("not_finite", lambda x: (x - x).ne(0), Result.BOOL)
 required: Any = object()  # as a default: every group must have its own value
 
 
-class Optimizer:
+class Optimizer(OptimizerBase):
     """Subclass it as in PyTorch: pass the defaults to `__init__`, and write `step`.
 
     A group may also have OneFlow's keys `clip_grad_max_norm` and `clip_grad_norm_type`, which

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from miniflow.base.meta import ALIGNMENT
 from miniflow.primitives.rowwise import as_rows, rows_field, sweep
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.faults import fault
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan
@@ -63,7 +65,7 @@ def cross_entropy(
         arguments = logits.dtype, bool(loss), bool(d_logits), bool(kept)
         sweep(plan, "cross_entropy", params, [logits], arguments, kept)
     else:
-        plan.cpu("cross_entropy", params)
+        plan.add(CpuStep("cross_entropy", params))
     if losses and adds_up:
         _total(plan, targets, losses, count, loss)
 
@@ -88,6 +90,6 @@ def _total(
     )
     if plan.is_cuda:
         function = kernel("cross_entropy.cu", "cross_entropy_total", losses.dtype)
-        plan.cuda(function, params, 1, constant("kCrossEntropyTotalThreads"))
+        plan.add(KernelStep(function, params, 1, constant("kCrossEntropyTotalThreads")))
     else:
-        plan.cpu("cross_entropy_total", params)
+        plan.add(CpuStep("cross_entropy_total", params))

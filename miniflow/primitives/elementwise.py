@@ -6,8 +6,15 @@ from collections.abc import Sequence
 
 from miniflow.base import dtypes
 from miniflow.base.strides import Shape, broadcast_strides, memory_order, merge_axes
-from miniflow.primitives import elementwise_cpu, elementwise_cuda
-from miniflow.primitives.expr import Expr, constant, depends_on_position, load, loads, substitute
+from miniflow.primitives.formula import cpu, cuda
+from miniflow.primitives.formula.expr import (
+    Expr,
+    constant,
+    depends_on_position,
+    load,
+    loads,
+    substitute,
+)
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant as csrc_constant
 from miniflow.runtime.plan import Plan
@@ -46,7 +53,7 @@ def _launch(plan: Plan, formulas: Sequence[Expr], buffers: list[Buffer], first_i
     """The buffers, inputs then outputs, now share one shape."""
     whole = buffers[0].meta
     if whole.ndim <= csrc_constant("kMaxAxes"):
-        device = elementwise_cuda if plan.is_cuda else elementwise_cpu
+        device = cuda if plan.is_cuda else cpu
         device.launch(plan, formulas, buffers, first_index)
         return
     for i in range(whole.shape[0]):

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.primitives.elementwise import elementwise
-from miniflow.primitives.expr import Expr, apply, load, uniform, where
+from miniflow.primitives.formula.expr import Expr, apply, load, uniform, where
 from miniflow.primitives.reduce import reduce
 from miniflow.primitives.rowwise import pack_size, reduced, rows_field
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
@@ -115,12 +117,12 @@ def _backward_tile(matrices: Backward, sums: int) -> Tile | None:
 def norm(plan: Plan, matrices: Forward, shared: Shared, epsilon: Buffer) -> None:
     params = Params("NormParams", **_fields(matrices, shared), epsilon=epsilon)
     if not plan.is_cuda:
-        plan.cpu("norm", params)
+        plan.add(CpuStep("norm", params))
     elif tile := _forward_tile(matrices):
         options = bool(shared.mean), bool(shared.key)
         function = kernel("norm.cu", "norm_rows", *_types(matrices, shared), *options, *tile)
         blocks = ceil_div(matrices.x.shape[0], tile.teams)
-        plan.cuda(function, params, blocks, tile.lanes * tile.teams)
+        plan.add(KernelStep(function, params, blocks, tile.lanes * tile.teams))
     else:
         wide_norm(plan, matrices, shared, epsilon)
 
@@ -132,7 +134,9 @@ def norm_grad(plan: Plan, matrices: Backward, shared: Shared, sums: list[Buffer 
         # Not a function of the number of threads, so neither are the sums.
         pieces = max(min(rows * width // 8192, rows // 16, 64), ceil_div(rows, 1024))
         finish = _sums_fields(plan, sums, compute, pieces, width)
-        plan.cpu("norm_grad", Params("NormGradParams", **_fields(matrices, shared), sums=finish))
+        plan.add(
+            CpuStep("norm_grad", Params("NormGradParams", **_fields(matrices, shared), sums=finish))
+        )
         return
     if not (tile := _backward_tile(matrices, len(sums) - sums.count(None))):
         wide_norm_grad(plan, matrices, shared, sums)
@@ -140,18 +144,20 @@ def norm_grad(plan: Plan, matrices: Backward, shared: Shared, sums: list[Buffer 
     blocks = min(ceil_div(rows, tile.teams), plan.gpu.multiprocessors)
     finish = _sums_fields(plan, sums, compute, blocks, width)
     options = sum(1 << k for k, result in enumerate(sums) if result), bool(shared.key)
-    plan.cuda(
-        kernel("norm.cu", "norm_rows_grad", *_types(matrices, shared), *options, *tile),
-        Params("NormGradParams", **_fields(matrices, shared), sums=finish),
-        blocks,
-        tile.lanes * tile.teams,
-        tile.teams * width * compute.itemsize if tile.teams > 1 else 0,
+    plan.add(
+        KernelStep(
+            kernel("norm.cu", "norm_rows_grad", *_types(matrices, shared), *options, *tile),
+            Params("NormGradParams", **_fields(matrices, shared), sums=finish),
+            blocks,
+            tile.lanes * tile.teams,
+            tile.teams * width * compute.itemsize if tile.teams > 1 else 0,
+        )
     )
     if any(sums):
         block = constant("kNormSumColumns"), constant("kNormSumPieces")
         grid = ceil_div(width, block[0]), len(sums)
         params = Params("NormSumsParams", **finish)
-        plan.cuda(kernel("norm.cu", "norm_sums", compute), params, grid, block)
+        plan.add(KernelStep(kernel("norm.cu", "norm_sums", compute), params, grid, block))
 
 
 def _sums_fields(

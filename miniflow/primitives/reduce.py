@@ -10,7 +10,9 @@ from miniflow.base.meta import ALIGNMENT
 from miniflow.base.strides import memory_order
 from miniflow.primitives.elementwise import reshaped
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
@@ -46,9 +48,9 @@ def locate(plan: Plan, kind: str, y: Buffer, x: Buffer, first: int, end: int) ->
     if plan.is_cuda:
         threads = min(round_up(ceil_div(x.shape[1], 8), 32), 1024)
         function = kernel("reduce.cu", "locate", f"Reduce{kind.title()}", x.dtype)
-        plan.cuda(function, params, y.meta.numel, threads)
+        plan.add(KernelStep(function, params, y.meta.numel, threads))
     else:
-        plan.cpu(f"locate_{kind}", params)
+        plan.add(CpuStep(f"locate_{kind}", params))
 
 
 def _three_axes(plan: Plan, x: Buffer, first: int, end: int) -> Buffer:
@@ -100,7 +102,7 @@ def _reduce_middle(plan: Plan, kind: str, y: Buffer, x: Buffer, divisor: float) 
 def _launch(plan: Plan, kind: str, y: Buffer, x: Buffer, chunk: int, divisor: float) -> None:
     params = _params(y, x, chunk, divisor)
     if not plan.is_cuda:
-        plan.cpu(f"reduce_{kind}", params)
+        plan.add(CpuStep(f"reduce_{kind}", params))
         return
     outer, length, inner = x.shape
     tasks = outer * (ceil_div(length, chunk) or 1)
@@ -115,9 +117,11 @@ def _launch(plan: Plan, kind: str, y: Buffer, x: Buffer, chunk: int, divisor: fl
             width = 1  # more and narrower blocks
         function = kernel("reduce.cu", "reduce_columns", *types, width, across)
         grid = tasks * ceil_div(inner, across * width)
-        plan.cuda(function, params, grid, 32 * constant("kColumnWarps"))
+        plan.add(KernelStep(function, params, grid, 32 * constant("kColumnWarps")))
     elif chunk <= 1024:
         function = kernel("reduce.cu", "reduce_rows", *types, width, True)
-        plan.cuda(function, params, ceil_div(tasks, 8), (32, 8))
+        plan.add(KernelStep(function, params, ceil_div(tasks, 8), (32, 8)))
     else:
-        plan.cuda(kernel("reduce.cu", "reduce_rows", *types, width, False), params, tasks, 512)
+        plan.add(
+            KernelStep(kernel("reduce.cu", "reduce_rows", *types, width, False), params, tasks, 512)
+        )

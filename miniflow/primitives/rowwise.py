@@ -8,10 +8,11 @@ from typing import Any
 from miniflow.base import dtypes
 from miniflow.base.meta import ALIGNMENT
 from miniflow.primitives.elementwise import contiguous, elementwise, reshaped
-from miniflow.primitives.expr import Expr
+from miniflow.primitives.formula.expr import Expr
 from miniflow.primitives.reduce import reduce
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params
 from miniflow.runtime.plan import Plan, ceil_div
 
@@ -49,7 +50,7 @@ def sweep(
     teams, index = max(128 // lanes, 1), "int" if width < 2**30 else "i64"
     file = f"{name.removesuffix('_grad')}.cu"
     function = kernel(file, name, *template_arguments, index, size, lanes, teams)
-    plan.cuda(function, params, ceil_div(rows, teams), lanes * teams, shared_bytes)
+    plan.add(KernelStep(function, params, ceil_div(rows, teams), lanes * teams, shared_bytes))
 
 
 def _lanes(packs: int) -> int:

@@ -7,7 +7,9 @@ import math
 from miniflow.base import dtypes
 from miniflow.primitives.elementwise import reshaped
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
@@ -32,12 +34,16 @@ def scan(plan: Plan, kind: str, y: Buffer, x: Buffer, axis: int) -> None:
         divisor=1,
     )
     if not plan.is_cuda:
-        plan.cpu(f"scan_{kind}", params)
+        plan.add(CpuStep(f"scan_{kind}", params))
         return
     total = dtypes.float64 if y.dtype.is_floating_point else dtypes.int64
     types, lines = (f"Reduce{kind.title()}", x.dtype, y.dtype, total), outer * inner
     if length <= 16 or (inner >= 32 and lines >= 4 * length):
-        plan.cuda(kernel("scan.cu", "scan_by_thread", *types), params, ceil_div(lines, 128), 128)
+        plan.add(
+            KernelStep(
+                kernel("scan.cu", "scan_by_thread", *types), params, ceil_div(lines, 128), 128
+            )
+        )
     else:
         threads = min(round_up(ceil_div(length, constant("kScannedPerThread")), 32), 512)
-        plan.cuda(kernel("scan.cu", "scan_by_block", *types), params, lines, threads)
+        plan.add(KernelStep(kernel("scan.cu", "scan_by_block", *types), params, lines, threads))

@@ -6,9 +6,10 @@ import math
 
 from miniflow.base import dtypes
 from miniflow.primitives.elementwise import elementwise
-from miniflow.primitives.expr import apply, load
+from miniflow.primitives.formula.expr import apply, load
 from miniflow.primitives.rowwise import as_rows, reduced, rows_field, sweep
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.params import Params
 from miniflow.runtime.plan import Plan
 
@@ -51,4 +52,4 @@ def _along_rows(
     if plan.is_cuda:
         sweep(plan, name, params, matrices, [*(matrix.dtype for matrix in matrices), is_log])
     else:
-        plan.cpu(name, params)
+        plan.add(CpuStep(name, params))

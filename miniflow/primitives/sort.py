@@ -6,7 +6,9 @@ import functools
 
 from miniflow.base import dtypes
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
@@ -34,7 +36,7 @@ def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Bu
         run_origins=None,
     )
     if not plan.is_cuda:
-        plan.cpu("sort", params(keys=keys, origins=origins, span=length))
+        plan.add(CpuStep("sort", params(keys=keys, origins=origins, span=length)))
         return keys
 
     def runs_of(span: int) -> list[Buffer]:
@@ -47,7 +49,7 @@ def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Bu
     runs, threads = runs_of(span), max(span, _THREADS)
     step = params(keys=runs[0], origins=runs[1], span=span)
     blocks = ceil_div(rows * ceil_div(length, span) * span, threads)
-    plan.cuda(kernel("sort.cu", "sort_runs", x.dtype), step, blocks, threads)
+    plan.add(KernelStep(kernel("sort.cu", "sort_runs", x.dtype), step, blocks, threads))
     while span < length:
         span *= constant("kMergedRuns")
         parts, runs = runs, runs_of(span)
@@ -55,5 +57,5 @@ def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Bu
             keys=runs[0], origins=runs[1], span=span, run_keys=parts[0], run_origins=parts[1]
         )
         blocks = ceil_div(parts[0].meta.numel, _THREADS)
-        plan.cuda(kernel("sort.cu", "merge_runs"), step, blocks, _THREADS)
+        plan.add(KernelStep(kernel("sort.cu", "merge_runs"), step, blocks, _THREADS))
     return keys

@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from miniflow.base import devices
 from miniflow.runtime.cpu import CpuBackend
-from miniflow.runtime.plan import Arguments, Gpu
+from miniflow.runtime.plan import BoundPlan, Gpu
 from miniflow.runtime.storage import Storage
-
-
-class Launch(NamedTuple):
-    """A plan's steps, with arguments that are the same at every replay."""
-
-    steps: Sequence[Any]
-    arguments: Arguments
-    name: str = ""  # of the op
-    overlaps: int = 0  # if not 0, only the launch so many places further on needs it finished
 
 
 class Backend(Protocol):
@@ -31,14 +22,14 @@ class Backend(Protocol):
     def launcher(self, steps: Sequence[Any]) -> Callable[..., None]:
         """A function that runs the steps on the arguments that it is given."""
 
-    def replayer(self, launches: Sequence[Launch], tune: bool = False) -> Callable[[], None]:
-        """A function that runs all the launches in order, as cheaply as the device can.
+    def replayer(self, plans: Sequence[BoundPlan], tune: bool = False) -> Callable[[], None]:
+        """A function that runs all the plans in order, as cheaply as the device can.
 
         With `tune`, steps may first be timed on their arguments, to pick the quickest algorithm.
         """
 
-    def timed(self, launches: Sequence[Launch]) -> list[float]:
-        """Run the launches, and return the seconds that each of their steps took."""
+    def timed(self, plans: Sequence[BoundPlan]) -> list[float]:
+        """Run the plans, and return the seconds that each of their steps took."""
 
     def synchronize(self) -> None:
         """Wait for all that was launched, and raise any error that a kernel reported."""

@@ -9,17 +9,15 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from miniflow.base.errors import ArgumentError, OutOfMemoryError
 from miniflow.runtime import _native
 from miniflow.runtime.faults import reported_error
 from miniflow.runtime.host import in_turn, replayer_in_parts
 from miniflow.runtime.params import Params
+from miniflow.runtime.plan import BoundPlan, Step
 from miniflow.runtime.storage import Storage
-
-if TYPE_CHECKING:
-    from miniflow.runtime.backend import Launch
 
 
 def _instruction_set() -> str:
@@ -79,13 +77,11 @@ def symbol(name: str) -> int:
     return address
 
 
-class CpuStep(NamedTuple):
-    name: str
-    params: Params
+class CpuStep(Step):
+    """Calls the function that csrc/cpu/kernels exports with `MF_EXPORT(name)`."""
 
-    @property
-    def can_be_captured(self) -> bool:
-        return True
+    def __init__(self, name: str, params: Params) -> None:
+        self.name, self.params = name, params
 
 
 class CpuBackend:
@@ -99,19 +95,19 @@ class CpuBackend:
             return in_turn([self.launcher([step]) for step in steps])
         return lambda *arguments: steps[0].run(arguments)
 
-    def replayer(self, launches: Sequence[Launch], tune: bool = False) -> Callable[[], None]:
-        return replayer_in_parts(self, launches, self._native_loop)
+    def replayer(self, plans: Sequence[BoundPlan], tune: bool = False) -> Callable[[], None]:
+        return replayer_in_parts(self.launcher, plans, self._native_loop)
 
-    def _native_loop(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def _native_loop(self, plans: Sequence[BoundPlan]) -> Callable[[], None]:
         encoded = [
-            step.params.encode(symbol(step.name), dict(enumerate(launch.arguments)))
-            for launch in launches
-            for step in launch.steps
+            step.params.encode(symbol(step.name), dict(enumerate(bound.arguments)))
+            for bound in plans
+            for step in bound.steps
         ]
         return _runner(b"".join(encoded))
 
-    def timed(self, launches: Sequence[Launch]) -> list[float]:
-        work = [(self.launcher([step]), each.arguments) for each in launches for step in each.steps]
+    def timed(self, plans: Sequence[BoundPlan]) -> list[float]:
+        work = [(self.launcher([step]), each.arguments) for each in plans for step in each.steps]
         times = []
         for run, arguments in work:
             start = time.perf_counter()

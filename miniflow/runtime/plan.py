@@ -1,4 +1,4 @@
-"""Plans: the launches that carry out one op on one layout of its operands.
+"""Plans: the steps that carry out one op on one layout of its operands.
 
 A plan is launched with one argument for each operand, then each output, then the workspace: an
 address, a Python number's value, or None for an operand that is absent. Steps never allocate and
@@ -8,23 +8,23 @@ never wait, so a graph can replay them.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from miniflow.base import devices, dtypes
 from miniflow.base.meta import Meta
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.cpu import CpuStep
-from miniflow.runtime.cuda.kernel import Kernel, KernelStep
-from miniflow.runtime.params import Params
 
 Arguments: TypeAlias = Sequence[Any]
 
 BLOCK_ALIGNMENT = 256  # of workspaces and of a graph's buffers; cuBLASLt wants this much
 
 
-class Step(Protocol):
-    @property
-    def name(self) -> str: ...
+class Step:
+    """One piece of work: a kernel, a library call or some Python. Each backend has its own."""
+
+    name: str
+    can_be_captured = True  # by the native loop or by a CUDA graph
+    is_empty = False
 
 
 class Gpu(NamedTuple):
@@ -57,22 +57,18 @@ class Plan:
         self.workspace_bytes += round_up(meta.nbytes, BLOCK_ALIGNMENT)
         return buffer
 
-    def cpu(self, kernel: str, params: Params) -> None:
-        """Call the function that csrc/cpu/kernels exports with `MF_EXPORT(kernel)`."""
-        self.steps.append(CpuStep(kernel, params))
-
-    def cuda(
-        self,
-        kernel: Kernel,
-        params: Params,
-        grid: int | tuple[int, ...],
-        block: int | tuple[int, ...],
-        shared_bytes: int = 0,
-    ) -> None:
-        """Launch a kernel, unless its grid is empty."""
-        step = KernelStep(kernel, params, grid, block, shared_bytes)
-        if all(step.grid):
+    def add(self, step: Step) -> None:
+        if not step.is_empty:
             self.steps.append(step)
+
+
+class BoundPlan(NamedTuple):
+    """A plan's steps, with the arguments to run them on."""
+
+    steps: Sequence[Any]
+    arguments: Arguments
+    name: str = ""  # of the op
+    overlaps: int = 0  # if not 0, only the plan so many places further on needs it finished
 
 
 def ceil_div(count: int, size: int) -> int:

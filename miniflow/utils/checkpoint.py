@@ -9,8 +9,8 @@ from typing import Any
 from miniflow.base.errors import require
 from miniflow.core.modes import switched, thread
 from miniflow.core.node import Node
+from miniflow.core.pytree import tree_leaves
 from miniflow.core.tensor import Tensor
-from miniflow.lazy.nested import leaves
 from miniflow.ops.generator import default_generator
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -37,7 +37,7 @@ def checkpoint(
             tracer.region = outer
     if not modes.grad_enabled:
         return function(*args, **kwargs)
-    return _Region(lambda: function(*args, **kwargs), leaves((args, kwargs))).first_run()
+    return _Region(lambda: function(*args, **kwargs), tree_leaves((args, kwargs))).first_run()
 
 
 class _Region:

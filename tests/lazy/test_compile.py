@@ -153,7 +153,7 @@ def test_checkpointing_saves_memory_and_changes_nothing(device, mode):
         )
         losses = [step(x).item() for _ in range(3)]
         before, loss = in_use(), model(x)
-        held = step._function.steps[0][1].arena_bytes if mode == "lazy" else in_use() - before
+        held = step._function.executables[0][1].arena_bytes if mode == "lazy" else in_use() - before
         return [*losses, loss.item()], held
 
     (plain, plain_bytes), (losses, nbytes) = run(False), run(True)

@@ -7,8 +7,8 @@ from graphs import Training, program_of
 
 import miniflow as flow
 from benchmarks.workloads import transformer
-from miniflow.lazy.memory import find_blocks, place
-from miniflow.lazy.overlap import choose_side_ops
+from miniflow.lazy.replay.memory import find_blocks, place
+from miniflow.lazy.replay.overlap import choose_side_ops
 
 
 def traced(layers, checkpointed=False):

@@ -12,8 +12,8 @@ import pytest
 from harness import assert_close, to_numpy
 
 import miniflow as flow
+from miniflow.core.pytree import tree_leaves
 from miniflow.lazy.function import LazyFunction
-from miniflow.lazy.nested import leaves
 
 nn = flow.nn
 FACTOR = 1
@@ -250,7 +250,7 @@ def test_as_in_eager_mode(story, device, monkeypatch):
 
     def run(wrap):
         flow.manual_seed(0)
-        return leaves(story(wrap, lambda: flow.randn(2, device=device)))
+        return tree_leaves(story(wrap, lambda: flow.randn(2, device=device)))
 
     for actual, expected in zip(run(flow.compile), run(lambda function: function), strict=True):
         if isinstance(expected, flow.Tensor):

@@ -1,6 +1,6 @@
 // Interprets an elementwise formula a tile at a time. A register is a tile that stays in the L1
 // cache, and an instruction is a vector loop over it, so a chain of ops crosses memory once and
-// the user needs no compiler. miniflow/primitives/elementwise_cpu.py assembles the programs.
+// the user needs no compiler. miniflow/primitives/formula/cpu.py assembles the programs.
 #include "common/elementwise.h"
 
 #include <string_view>
@@ -28,7 +28,7 @@ struct InterpreterParams {
   i64 tiles;
   i64 setup_length;  // the first instructions give the same values in every tile, and run once
   i64 length;
-  Instruction program[kMaxInstructions];
+  Instruction bytecode[kMaxInstructions];
 };
 
 namespace {
@@ -72,7 +72,7 @@ struct Machine {
       result = static_cast<T*>(p.space.operands[in.operand].data) + begin;
       expect(result, dtype_of<T>, count);
     }
-    registers[&in - p.program] = result;
+    registers[&in - p.bytecode] = result;
     return result;
   }
 
@@ -104,7 +104,8 @@ struct Machine {
 
   void run(i64 first, i64 last) {
     using Run = void (*)(Machine&, const Instruction&);
-    for (i64 i = first; i < last; ++i) reinterpret_cast<Run>(p.program[i].run)(*this, p.program[i]);
+    for (i64 i = first; i < last; ++i)
+      reinterpret_cast<Run>(p.bytecode[i].run)(*this, p.bytecode[i]);
   }
 };
 
@@ -114,7 +115,7 @@ void load(Machine& m, const Instruction& in) {
   const void* data = m.p.space.operands[in.operand].data;
   m.for_each_run(in.operand, [&](i64 at, i64 offset, i64 length, i64 stride) {
     if (length == m.count) {
-      m.registers[&in - m.p.program] = read_row(tile, data, in.dtype, offset, length, stride);
+      m.registers[&in - m.p.bytecode] = read_row(tile, data, in.dtype, offset, length, stride);
     } else {
       gather_row(tile + at, data, in.dtype, offset, length, stride);
     }

@@ -1,12 +1,12 @@
 // What the Hopper kernels share. One block stays on each multiprocessor and works through tasks.
 // A task keeps some rows of one head resident, 64 to each consumer warpgroup, and streams the other
-// side's rows past them. A producer warp has the copy engine (TMA) load tiles as far ahead as
+// side's rows past them. A producer warp has TMA load tiles as far ahead as
 // shared memory allows, into the next task too; and while one consumer is at its exponentials,
 // another has the tensor cores.
 #pragma once
-#include "cuda/attention/copy_engine.cuh"
 #include "cuda/attention/scores.cuh"
-#include "cuda/attention/wgmma.cuh"
+#include "cuda/hopper/tma.cuh"
+#include "cuda/hopper/wgmma.cuh"
 
 // A queue of SLOTS buffers from the producer to the consumers. Each thread keeps its own place in
 // it.
@@ -91,7 +91,7 @@ struct Pipeline {
     if (warp == 0 && is_elected()) {
       residents.init(CONSUMERS);
       stream.init(128 * CONSUMERS);
-      fence_for_copy_engine();
+      fence_for_tma();
     }
     const int diagonal = same_in_warp(int(diagonal_of(p, p.queries, p.keys)));
     const Sequence s = {0, 0, int(p.queries), 0, int(p.keys), diagonal};
@@ -195,7 +195,7 @@ struct Pipeline {
 
   MF_INLINE void send(int slot, const Task& task, const TensorMap* maps, int count) {
     release_sent();
-    fence_for_copy_engine();
+    fence_for_tma();
     meet_warpgroup();
     sending = slot;
     if (!is_sender()) return;

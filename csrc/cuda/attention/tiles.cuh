@@ -54,7 +54,7 @@ struct Matrix {
 };
 
 // Stored as panels 128 bytes wide. Within a row of a panel, chunk c lies at c ^ (row % 8), so that
-// neither rows nor columns meet in a bank. The copy engine and wgmma call this the 128-byte
+// neither rows nor columns meet in a bank. TMA and wgmma call this the 128-byte
 // swizzle.
 template <class T, int ROWS, int COLUMNS>
 struct Tile {

@@ -1,1 +1,1 @@
-"""Passes over the whole traced step. lazy/pipeline.py gives their order."""
+"""Passes over the whole traced instruction. lazy/pipeline.py gives their order."""

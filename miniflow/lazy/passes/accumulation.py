@@ -11,7 +11,9 @@ from miniflow.ops.arithmetic import ADD
 
 def run(program: Program) -> None:
     users, roots = program.users(), program.roots()
-    order: dict[Any, int] = {step: position for position, step in enumerate(program.instructions)}
+    order: dict[Any, int] = {
+        instruction: position for position, instruction in enumerate(program.instructions)
+    }
     overwritten: set[Value] = set()
     for position, instruction in enumerate(program.instructions):
         overwritten.update(instruction.operands[i].value for i in instruction.written)

@@ -7,7 +7,11 @@ from miniflow.lazy.ir import Boundary, Instruction, Program, operand_key
 
 def run(program: Program) -> None:
     # A value that is overwritten later would only have to be copied again.
-    overwritten = {step.operands[i].value for step in program.instructions for i in step.written}
+    overwritten = {
+        instruction.operands[i].value
+        for instruction in program.instructions
+        for i in instruction.written
+    }
     first: dict[object, Instruction] = {}
     kept = []
     for instruction in program.instructions:

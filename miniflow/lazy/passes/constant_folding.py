@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from miniflow.base import devices
-from miniflow.lazy.constants import Evaluator, may_be_constant
+from miniflow.lazy.capture.constants import Evaluator, may_be_constant
 from miniflow.lazy.ir import Program, Value
 from miniflow.ops.convert import Transfer
 

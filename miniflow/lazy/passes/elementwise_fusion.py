@@ -11,16 +11,22 @@ from typing import Any
 from miniflow.base.meta import Meta
 from miniflow.lazy.ir import Instruction, Program, Ref, Value, meta_of, operand_key
 from miniflow.lazy.passes.windows import seen_like
-from miniflow.ops import pointwise
 from miniflow.ops.inplace import Update
-from miniflow.ops.pointwise import Pointwise
-from miniflow.primitives.expr import Expr, depends_on_position, load, loads, substitute, walk
+from miniflow.ops.pointwise import Pointwise, TypedFormulas
+from miniflow.primitives.formula.expr import (
+    Expr,
+    depends_on_position,
+    load,
+    loads,
+    substitute,
+    walk,
+)
 from miniflow.runtime.params import constant
 
 Formulas = tuple[Expr, ...]
 
 
-class Chain(pointwise.Program):
+class Chain(TypedFormulas):
     """Merged formulas. Their operands alone may no longer tell the shape."""
 
     meta: Meta

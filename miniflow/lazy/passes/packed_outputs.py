@@ -6,8 +6,8 @@ import itertools
 
 from miniflow.base.strides import reshape_strides
 from miniflow.lazy.ir import Instruction, Program, Ref
+from miniflow.ops.concatenation import Cat
 from miniflow.ops.convert import Copy
-from miniflow.ops.views import Cat
 
 
 def run(program: Program) -> None:

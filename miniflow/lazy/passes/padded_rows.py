@@ -19,7 +19,9 @@ def run(program: Program) -> None:
         for i, made in enumerate(instruction.outputs):
             if made and made.value not in roots and _is_ragged(made) and _may_pad(instruction, i):
                 readers = users[made.value]
-                if any(step.expr.wants_aligned_rows for step in (instruction, *readers)):
+                if any(
+                    instruction.expr.wants_aligned_rows for instruction in (instruction, *readers)
+                ):
                     _pad(instruction, i, readers)
 
 
@@ -39,16 +41,16 @@ def _pad(producer: Instruction, output: int, readers: list[Instruction]) -> None
     made = producer.outputs[output]
     width = made.meta.shape[-1]
     places = [
-        (step, i, _padded(x, width))
-        for step in readers
-        for i, x in enumerate(step.operands)
+        (instruction, i, _padded(x, width))
+        for instruction in readers
+        for i, x in enumerate(instruction.operands)
         if isinstance(x, Ref) and x.value is made.value
     ]
-    if all(new and i not in step.written for step, i, new in places):
+    if all(new and i not in instruction.written for instruction, i, new in places):
         producer.outputs[output] = _padded(made, width)
         made.value.nbytes = producer.outputs[output].meta.nbytes
-        for step, i, new in places:
-            step.operands[i] = new
+        for instruction, i, new in places:
+            instruction.operands[i] = new
 
 
 def _padded(ref: Ref, width: int) -> Ref | None:
@@ -56,7 +58,9 @@ def _padded(ref: Ref, width: int) -> Ref | None:
     meta, pitch = ref.meta, round_up(width, ALIGNMENT // ref.meta.dtype.itemsize)
     first_row, first_column = divmod(ref.offset // meta.dtype.itemsize, width)
     steps = [divmod(stride, width) for stride in meta.strides]
-    last_column = first_column + sum((n - 1) * step for n, (_, step) in zip(meta.shape, steps))
+    last_column = first_column + sum(
+        (n - 1) * instruction for n, (_, instruction) in zip(meta.shape, steps)
+    )
     if last_column >= width or meta.dtype is not ref.value.dtype or not meta.numel:
         return None
     offset = (first_row * pitch + first_column) * meta.dtype.itemsize

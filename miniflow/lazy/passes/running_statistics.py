@@ -18,17 +18,19 @@ def run(program: Program) -> None:
             updated.update(instruction.defines())
     merged = {group[-1]: _merge(group) for group in groups if group}
     program.instructions = [
-        merged.get(step, step)
-        for step in program.instructions
-        if step in merged or not isinstance(step.expr, TrackStatistics)
+        merged.get(instruction, instruction)
+        for instruction in program.instructions
+        if instruction in merged or not isinstance(instruction.expr, TrackStatistics)
     ]
 
 
 def _merge(group: list[Instruction]) -> Instruction:
     merged = Instruction(TrackStatistics(len(group)), [])
-    for step in group:
-        merged.written |= {len(merged.operands) + i: value for i, value in step.written.items()}
-        merged.operands += step.operands
+    for instruction in group:
+        merged.written |= {
+            len(merged.operands) + i: value for i, value in instruction.written.items()
+        }
+        merged.operands += instruction.operands
     for value in merged.defines():
         value.producer = merged
     return merged

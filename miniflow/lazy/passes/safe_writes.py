@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from miniflow.lazy.ir import Instruction, Program, Ref, Value
-from miniflow.lazy.memory import last_uses
 from miniflow.ops.convert import Copy
 
 
 def run(program: Program) -> None:
-    last = last_uses(program)
+    last = program.last_uses()
     saved: dict[Value, Value] = {}  # old contents of a home, now kept in the arena
     kept: list[Instruction] = []
 

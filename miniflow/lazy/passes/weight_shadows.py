@@ -7,8 +7,8 @@ its version shows that, and the executor makes the copy again before the next re
 from __future__ import annotations
 
 from miniflow.base import dtypes
+from miniflow.lazy.capture.tracer import Cell
 from miniflow.lazy.ir import Instruction, Program, Ref, Value
-from miniflow.lazy.tracer import Cell
 from miniflow.ops.convert import Copy
 from miniflow.runtime.backend import backend_of
 

@@ -1,1 +1,1 @@
-"""Rules that find fused ops in plain forward code. lazy/rewriter.py says how they work."""
+"""Rules that find fused ops in plain forward code. lazy/patterns/rewriter.py says how they work."""

@@ -6,23 +6,26 @@ from typing import Any
 
 from miniflow.base import dtypes
 from miniflow.lazy.ir import Instruction
-from miniflow.lazy.patterns.norms import BETA, BIAS, EPSILON, GAMMA, NORMS, SKIP
-from miniflow.lazy.rewriter import Rewriter, Use, either_order
+from miniflow.lazy.patterns.norms import BETA, BIAS, EPSILON, GAMMA, SKIP
+from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.arithmetic import ADD
 from miniflow.ops.convert import Copy
-from miniflow.ops.fused.norm import normalize
-from miniflow.ops.matmul import Linear
+from miniflow.ops.fused.bias_add import BiasAdd
+from miniflow.ops.fused.norm import Norm, normalize
+from miniflow.ops.matmul import Linear, Matmul
+from miniflow.ops.random import Dropout
 
-_BRANCH_ENDS = ("dropout", "linear", "matmul", "bias_add")
+_BRANCH_ENDS = (Dropout, Linear, Matmul, BiasAdd)
 
 
 def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
     """norm(skip + dropout(x + bias)). Backward then also sums the bias's gradient on its way."""
     norm: Any = instruction.expr
-    operands = rewriter.operands(instruction) if norm.name in NORMS else []
+    operands = rewriter.operands(instruction) if instruction.is_a(Norm) else []
     if not operands or operands[BIAS].ref or operands[SKIP].ref or norm.total_dtype:
         return False
     total = operands[0]
-    addition = total.producer("add")
+    addition = total.producer(ADD)
     # The sum will be ready no sooner than the norm.
     if not addition or rewriter.users[total.ref.value][0] is not instruction:
         return False
@@ -32,7 +35,7 @@ def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
     branches = [pair for pair in either_order(terms) if pair[0].producer(*_BRANCH_ENDS)]
     x, skip = (branches or either_order(terms))[0]
     dropout = None
-    if (dropped := x.made_by("dropout")) and x.is_only_use:
+    if (dropped := x.made_by(Dropout)) and x.is_only_use:
         x, dropout = dropped[0], [use.operand for use in dropped[1:]]
     gamma, beta = operands[GAMMA], operands[BETA]
     allowed = (x.meta.dtype, dtypes.compute_type(total.meta.dtype))
@@ -58,12 +61,12 @@ def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 def _without_bias(x: Use, allowed: tuple[dtypes.dtype, ...]) -> tuple[Any, Any]:
     """x as a tensor and a row to add to it, which may be None."""
-    product = x.producer("linear") if x.is_only_use else None
+    product = x.producer(Linear) if x.is_only_use else None
     if product and product.expr is Linear():
-        a, b, bias, addend = x.made_by("linear")
+        a, b, bias, addend = x.made_by(Linear)
         if bias.ref and not addend.ref and bias.uncast().meta.dtype in allowed:
             return Linear()(a.tensor(), b.tensor(), None, None), bias.uncast().tensor()
-    for rest, given in either_order(x.made_by("add", "bias_add") if x.is_only_use else []):
+    for rest, given in either_order(x.made_by(ADD, BiasAdd) if x.is_only_use else []):
         row = given.uncast()
         is_row = row.ref and row.meta.shape == x.meta.shape[-1:] and row.meta.dtype in allowed
         if is_row and rest.ref and rest.meta.new() is x.meta.new():
@@ -74,7 +77,7 @@ def _without_bias(x: Use, allowed: tuple[dtypes.dtype, ...]) -> tuple[Any, Any]:
 def narrow_result(rewriter: Rewriter, instruction: Instruction) -> bool:
     """A float32 norm that is only ever cast to 16 bits writes them itself."""
     norm: Any = instruction.expr
-    if norm.name not in NORMS or norm.dtype is not dtypes.float32:
+    if not instruction.is_a(Norm) or norm.dtype is not dtypes.float32:
         return False
     wide, total = instruction.outputs[:2]
     casts: list[Any] = rewriter.users.get(wide.value, [])

@@ -11,21 +11,22 @@ from typing import Any
 from miniflow.base import dtypes
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.ir import Instruction
-from miniflow.lazy.rewriter import Rewriter, Use, either_order
-from miniflow.ops.arithmetic import where
+from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.arithmetic import ADD, DIV, MASKED_FILL, MUL, WHERE, where
 from miniflow.ops.fused.attention import attention
 from miniflow.ops.matmul import Matmul
+from miniflow.ops.softmax import Softmax
 
 _LARGEST_HEAD = 256
 _NEARLY_MINUS_INFINITY = -1e4
-_STEPS = ("matmul", "mul", "div", "add", "masked_fill", "where")
+_LINKS = (Matmul, MUL, DIV, ADD, MASKED_FILL, WHERE)
 
 
 def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
     if instruction.expr is not Matmul() or instruction.operands[2:] != [None, None]:
         return False
     weights, v, *_ = rewriter.operands(instruction)
-    softmax: Any = weights.uncast().producer("softmax")
+    softmax: Any = weights.uncast().producer(Softmax)
     if not softmax or softmax.expr.axis != weights.meta.ndim - 1:
         return False
 
@@ -33,34 +34,34 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
     added: list[tuple[Use, float]] = []
     hidden: list[tuple[Use, bool]] = []  # a mask, and the value in it that hides a key
     fills: list[float] = []
-    while (step := scores.producer(*_STEPS)) and step.expr.name != "matmul":
-        name, operands = step.expr.name, rewriter.operands(step)
+    while (link := scores.producer(*_LINKS)) and not link.is_a(Matmul):
+        operands = rewriter.operands(link)
         numbers = [x.constant() for x in operands]
-        if name == "mul" and numbers[0] is not None:
+        if link.is_a(MUL) and numbers[0] is not None:
             operands, numbers = operands[::-1], numbers[::-1]
-        if name in ("mul", "div") and (numbers[1] or 0) > 0:
-            scale *= numbers[1] if name == "mul" else 1 / numbers[1]
+        if link.is_a(MUL, DIV) and (numbers[1] or 0) > 0:
+            scale *= numbers[1] if link.is_a(MUL) else 1 / numbers[1]
             scores = operands[0]
-        elif name == "masked_fill" and numbers[2] is not None:
+        elif link.is_a(MASKED_FILL) and numbers[2] is not None:
             scores, hidden = operands[0], [*hidden, (operands[1], True)]
             fills.append(numbers[2] * scale)
-        elif name == "where" and numbers[1:] != [None, None]:
+        elif link.is_a(WHERE) and numbers[1:] != [None, None]:
             fills_true = numbers[1] is not None
             scores, hidden = operands[1 + fills_true], [*hidden, (operands[0], fills_true)]
             fills.append(numbers[2 - fills_true] * scale)
-        elif name == "add" and not added and (found := _scores_and_bias(operands)):
+        elif link.is_a(ADD) and not added and (found := _scores_and_bias(operands)):
             scores, added = found[0], [(found[1], scale)]
         else:
             return False
         scores = scores.uncast()
-    if not step or step.expr is not Matmul() or step.operands[2:] != [None, None]:
+    if not link or link.expr is not Matmul() or link.operands[2:] != [None, None]:
         return False
 
     is_finite = any(fill != -math.inf for fill in fills)
     if is_finite and (added or len(fills) > 1 or not fills[0] <= _NEARLY_MINUS_INFINITY):
         return False
 
-    q, k, *_ = rewriter.operands(step)
+    q, k, *_ = rewriter.operands(link)
     alike = {(x.meta.shape[:-2], x.meta.dtype) for x in (q, k, v, weights)}
     fits = 0 < q.meta.shape[-1] <= _LARGEST_HEAD and 0 < v.meta.shape[-1] <= _LARGEST_HEAD
     if len(alike) > 1 or not fits or q.meta.ndim > 4 or scores.meta.shape != weights.meta.shape:
@@ -84,8 +85,8 @@ def _scores_and_bias(terms: list[Use]) -> tuple[Use, Use] | None:
 
 def _leads_to_matmul(use: Use, depth: int = 4) -> bool:
     use = use.uncast()
-    inner = use.made_by(*_STEPS) if depth else []
-    return bool(use.producer("matmul")) or any(_leads_to_matmul(x, depth - 1) for x in inner)
+    inner = use.made_by(*_LINKS) if depth else []
+    return bool(use.producer(Matmul)) or any(_leads_to_matmul(x, depth - 1) for x in inner)
 
 
 def _bias(

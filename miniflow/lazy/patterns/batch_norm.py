@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from miniflow.lazy.ir import Instruction
-from miniflow.lazy.rewriter import Rewriter, Use, either_order
+from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.activations import RELU
+from miniflow.ops.arithmetic import ADD
 from miniflow.ops.fused.batch_norm import BatchNorm, TrackStatistics
 
 _RESIDUAL = 3
@@ -13,7 +15,7 @@ _RESIDUAL = 3
 
 def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
     """batch_norm(x) + residual."""
-    terms = rewriter.operands(instruction) if instruction.expr.name == "add" else []
+    terms = rewriter.operands(instruction) if instruction.is_a(ADD) else []
     for y, other in either_order(terms):
         operands = _norm_operands(y)
         alike = operands and other.ref and other.meta.new() is y.meta.new()
@@ -26,7 +28,7 @@ def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 def relu(rewriter: Rewriter, instruction: Instruction) -> bool:
     """relu(batch_norm(x)), with or without a residual."""
-    if instruction.expr.name != "relu":
+    if not instruction.is_a(RELU):
         return False
     (y,) = rewriter.operands(instruction)
     operands = _norm_operands(y)
@@ -35,9 +37,9 @@ def relu(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 def _norm_operands(y: Use) -> list[Use]:
     """Those of the norm that made `y`, if it has no ReLU and nothing else reads `y`."""
-    norm = y.producer("batch_norm")
+    norm = y.producer(BatchNorm)
     is_open = norm and norm.expr is BatchNorm(relu=False) and y.is_only_use
-    return y.made_by("batch_norm") if is_open else []
+    return y.made_by(BatchNorm) if is_open else []
 
 
 def _fuse(
@@ -47,14 +49,16 @@ def _fuse(
     norm: Any = y.ref.value.producer
     instructions = rewriter.tracer.program.instructions
     between = instructions[instructions.index(norm) + 1 :]
-    followers = [step for step in between if norm.outputs[1].value in step.reads()]
-    updated = {value for step in followers for value in step.defines()}
-    if not all(isinstance(step.expr, TrackStatistics) for step in followers):
+    followers = [
+        instruction for instruction in between if norm.outputs[1].value in instruction.reads()
+    ]
+    updated = {value for instruction in followers for value in instruction.defines()}
+    if not all(isinstance(instruction.expr, TrackStatistics) for instruction in followers):
         return False
-    if any(not updated.isdisjoint(step.reads()) for step in between):
+    if any(not updated.isdisjoint(instruction.reads()) for instruction in between):
         return False
     result, statistics = fused(*(use.tensor() for use in operands))
-    for step in followers:
-        instructions.remove(step)
-        instructions.append(step)
+    for instruction in followers:
+        instructions.remove(instruction)
+        instructions.append(instruction)
     return rewriter.replace(norm, statistics, index=1) and rewriter.replace(last, result)

@@ -5,22 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 from miniflow.lazy.ir import Instruction
-from miniflow.lazy.rewriter import Rewriter
+from miniflow.lazy.patterns.rewriter import Rewriter
 from miniflow.ops.fused.cross_entropy import cross_entropy_rows
+from miniflow.ops.indexing import Take
+from miniflow.ops.softmax import LogSoftmax
 
 _NO_CLASS = -(2**63)
 
 
 def likelihood(rewriter: Rewriter, instruction: Instruction) -> bool:
     gather: Any = instruction.expr
-    if gather.name != "gather":
+    if not instruction.is_a(Take) or not gather.indexing.is_gather:
         return False
     rows, classes = rewriter.operands(instruction)
-    log_softmax: Any = rows.producer("log_softmax", reshaped=True)
+    log_softmax: Any = rows.producer(LogSoftmax, reshaped=True)
     if not log_softmax or not rows.is_only_use or not rows.meta.numel:
         return False
     (logits,) = rewriter.operands(log_softmax)
-    axes = (*gather.picks.axes, log_softmax.expr.axis)
+    axes = (*gather.indexing.axes, log_softmax.expr.axis)
     along_rows = axes == (rows.meta.ndim - 1, logits.meta.ndim - 1)
     one_each = classes.meta.shape == (*rows.meta.shape[:-1], 1)
     if not (along_rows and one_each and logits.meta.shape[-1] == rows.meta.shape[-1]):

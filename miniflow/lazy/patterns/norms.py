@@ -6,25 +6,27 @@ from typing import Any
 
 from miniflow.base import dtypes
 from miniflow.core.tensor import Tensor
-from miniflow.lazy.ir import Instruction
-from miniflow.lazy.rewriter import Rewriter, Use, either_order
-from miniflow.ops.fused.norm import normalize
+from miniflow.lazy.ir import Instruction, Op
+from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.arithmetic import ADD, DIV, MUL, RSQRT, SQRT, SQUARE, SUB
+from miniflow.ops.composed.statistics import SQUARED_GAP, UNROUNDED_SQUARE
+from miniflow.ops.fused.norm import Norm, normalize
+from miniflow.ops.reductions import Mean, Sum
 
-NORMS = ("layer_norm", "rms_norm")
 GAMMA, BETA, BIAS, SKIP, EPSILON = range(1, 6)  # among the Norm op's operands
 
 
 def plain_norm(rewriter: Rewriter, instruction: Instruction) -> bool:
     """z / sqrt(mean(z * z) + epsilon), or z * rsqrt(...), where z may be x - mean(x)."""
-    name = instruction.expr.name
-    if name not in ("mul", "div"):
+    multiplies = instruction.is_a(MUL)
+    if not instruction.is_a(MUL, DIV):
         return False
     dtype = instruction.outputs[0].meta.dtype
-    for top, root in either_order(rewriter.operands(instruction))[: 2 if name == "mul" else 1]:
-        for radicand in root.made_by("rsqrt" if name == "mul" else "sqrt"):
-            for variance, epsilon in either_order(radicand.uncast().made_by("add")):
+    for top, root in either_order(rewriter.operands(instruction))[: 2 if multiplies else 1]:
+        for radicand in root.made_by(RSQRT if multiplies else SQRT):
+            for variance, epsilon in either_order(radicand.uncast().made_by(ADD)):
                 # `weight * z / root` multiplies first.
-                for z, weight in [(top, None), *either_order(top.made_by("mul"))]:
+                for z, weight in [(top, None), *either_order(top.made_by(MUL))]:
                     if (y := _normalized(z, variance, epsilon, dtype)) is not None:
                         return rewriter.replace(instruction, y * weight.tensor() if weight else y)
     return False
@@ -48,15 +50,16 @@ def _normalized(z: Use, variance: Use, epsilon: Use, dtype: dtypes.dtype) -> Ten
 
 def _row_mean_of(use: Use) -> Use | None:
     """What `use` is the mean of, along the last axis and with that axis kept."""
-    name, reduced = "mean", use.uncast()
-    if (quotient := reduced.made_by("div")) and quotient[1].number:
-        name, reduced = "sum", quotient[0]
-    reduction: Any = reduced.producer(name, reshaped=True)
+    op: Op
+    op, reduced = Mean, use.uncast()
+    if (quotient := reduced.made_by(DIV)) and quotient[1].number:
+        op, reduced = Sum, quotient[0]
+    reduction: Any = reduced.producer(op, reshaped=True)
     if not reduction:
         return None
-    (x,) = reduced.made_by(name, reshaped=True)
+    (x,) = reduced.made_by(op, reshaped=True)
     along_rows = reduction.expr.axes == (x.meta.ndim - 1,)
-    divides = name == "mean" or x.meta.shape[-1:] == (quotient[1].number,)
+    divides = op is Mean or x.meta.shape[-1:] == (quotient[1].number,)
     return x if along_rows and divides and use.meta.shape == (*x.meta.shape[:-1], 1) else None
 
 
@@ -64,13 +67,13 @@ def _averaged_square(use: Use) -> tuple[Use | None, Use | None]:
     """z, if `use` is mean(z * z); and x, if it is the variance of x."""
     if (squares := _row_mean_of(use)) is None:
         return None, None
-    factors = squares.uncast().made_by("square", "mul")
+    factors = squares.uncast().made_by(SQUARE, UNROUNDED_SQUARE, MUL)
     if factors and factors[0].same_as(factors[-1]):
         return factors[0], _centered(factors[0])
-    return None, _centered(squares, "squared_gap")  # as `var` computes it
+    return None, _centered(squares, SQUARED_GAP)  # as `var` computes it
 
 
-def _centered(use: Use, difference: str = "sub") -> Use | None:
+def _centered(use: Use, difference: Op = SUB) -> Use | None:
     """x, if `use` is x - mean(x)."""
     terms = use.uncast().made_by(difference)
     averaged = _row_mean_of(terms[1]) if terms and terms[1].ref else None
@@ -79,9 +82,9 @@ def _centered(use: Use, difference: str = "sub") -> Use | None:
 
 def affine(rewriter: Rewriter, instruction: Instruction) -> bool:
     """norm(x) * gamma, and then + beta."""
-    slot = {"mul": GAMMA, "add": BETA}.get(instruction.expr.name)
+    slot = GAMMA if instruction.is_a(MUL) else BETA if instruction.is_a(ADD) else None
     for y, row in either_order(rewriter.operands(instruction)) if slot else []:
-        norm: Any = y.uncast().producer(*NORMS)
+        norm: Any = y.uncast().producer(Norm)
         if not (norm and slot and row.ref and y.is_only_use and y.uncast().is_only_use):
             continue
         operands = [use.tensor() for use in rewriter.operands(norm)]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from miniflow import _C
 from miniflow.base.strides import broadcast_strides, memory_order
 from miniflow.core.node import edge_meta
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.ir import Instruction, Ref
-from miniflow.lazy.rewriter import Rewriter, Use, either_order
-from miniflow.ops.views import cat, stack
+from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.arithmetic import ADD, MUL, NEG, SUB
+from miniflow.ops.concatenation import Cat, cat, stack
+from miniflow.ops.fused.rotary import fused_apply_rotary_emb
 
 _LAYOUT_BY_POSITION_AXIS = ("MBHK", "BMHK", "BHMK")
 
@@ -35,16 +36,16 @@ class _Product(NamedTuple):
 
 def full_width(rewriter: Rewriter, instruction: Instruction) -> bool:
     """x * cos + join(-trailing, leading) * sin."""
-    if instruction.expr.name != "add":
+    if not instruction.is_a(ADD):
         return False
     for straight, crossed in either_order(rewriter.operands(instruction)):
-        for swapped, sin in either_order(crossed.made_by("mul")):
-            join = swapped.producer("cat", reshaped=True)
+        for swapped, sin in either_order(crossed.made_by(MUL)):
+            join = swapped.producer(Cat, reshaped=True)
             parts = _joined(rewriter, join) if join else []
-            if not parts or not (negated := parts[0].made_by("neg", reshaped=True)):
+            if not parts or not (negated := parts[0].made_by(NEG, reshaped=True)):
                 continue
             pair = _pair(parts[1], negated[0], join)
-            for x, cos in either_order(straight.made_by("mul")):
+            for x, cos in either_order(straight.made_by(MUL)):
                 fits = pair and x.same_as(pair.x) and swapped.meta.shape == x.meta.shape
                 if pair and fits and _replace(rewriter, instruction, pair, cos, sin):
                     return True
@@ -53,7 +54,7 @@ def full_width(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 def half_width(rewriter: Rewriter, instruction: Instruction) -> bool:
     """join(leading * cos - trailing * sin, trailing * cos + leading * sin), or with -sin."""
-    parts = _joined(rewriter, instruction) if instruction.expr.name == "cat" else []
+    parts = _joined(rewriter, instruction) if instruction.is_a(Cat) else []
     if not parts:
         return False
     seconds = _sums_of_products(parts[1])
@@ -68,18 +69,18 @@ def half_width(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 def _sums_of_products(part: Use) -> list[tuple[_Product, _Product]]:
     """Every reading of `part` as the sum of two products."""
-    terms = part.made_by("add", "sub", reshaped=True)
+    terms = part.made_by(ADD, SUB, reshaped=True)
     if len(terms) != 2:
         return []
     firsts = _products(terms[0], 1)
-    seconds = _products(terms[1], -1 if part.producer("sub", reshaped=True) else 1)
+    seconds = _products(terms[1], -1 if part.producer(SUB, reshaped=True) else 1)
     return [*itertools.product(firsts, seconds), *itertools.product(seconds, firsts)]
 
 
 def _products(term: Use, sign: int) -> list[_Product]:
     factors = []
-    for factor in term.made_by("mul"):
-        negated = factor.made_by("neg")
+    for factor in term.made_by(MUL):
+        negated = factor.made_by(NEG)
         factors.append(negated[0] if negated else factor)
         sign *= -1 if negated else 1
     return [_Product(sign, a, b) for a, b in either_order(factors)]
@@ -131,7 +132,7 @@ def _replace(
     is_table = cos.ref and sin.ref and not cos.edge and not sin.edge and cos.meta.ndim <= x.ndim
     if not is_table or cos.meta.shape != sin.meta.shape or not 2 <= x.ndim <= 4:
         return False
-    width = x.shape[-1] // (2 if instruction.expr.name == "cat" else 1)
+    width = x.shape[-1] // (2 if instruction.is_a(Cat) else 1)
     shape = (*x.shape[:-1], width)
     steps = [broadcast_strides(t.meta.shape, t.meta.strides, shape) for t in (cos, sin)]
     varying = {i for each in steps for i in range(x.ndim - 1) if each[i] and shape[i] > 1}
@@ -152,7 +153,7 @@ def _replace(
             return rows
         return cat([rows, rows], 1) if pair.mode == "plane" else stack([rows, rows], 2).flatten(1)
 
-    y = _C.fused_apply_rotary_emb(
+    y = fused_apply_rotary_emb(
         seen.view(*[1] * (4 - x.ndim), *seen.shape),
         cos=table(cos, steps[0]),
         sin=-table(sin, steps[1]) if backwards else table(sin, steps[1]),

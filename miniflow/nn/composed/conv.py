@@ -11,9 +11,9 @@ from miniflow.base.errors import ArgumentError, require
 from miniflow.base.strides import Shape, integers
 from miniflow.core.tensor import Tensor
 from miniflow.nn.composed.windows import Sizes, Window, check_spatial, per_dim
+from miniflow.ops.composed.padding import pad
 from miniflow.ops.convolution import Convolution, current_flags, output_shape
-from miniflow.ops.padding import pad
-from miniflow.primitives.convolution_settings import Settings
+from miniflow.primitives.convolution.settings import Settings
 
 __all__ = ["conv1d", "conv2d"]
 

@@ -13,7 +13,7 @@ from miniflow.ops.fused.cross_entropy import cross_entropy_rows
 from miniflow.ops.fused.elements import widened
 from miniflow.ops.pointwise import Formula
 from miniflow.ops.softmax import log_softmax
-from miniflow.primitives.expr import Expr, apply, required, where
+from miniflow.primitives.formula.expr import Expr, apply, required, where
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss",

@@ -14,7 +14,7 @@ from miniflow.ops.fused import norm
 from miniflow.ops.fused.batch_norm import BatchNorm, TrackStatistics
 from miniflow.ops.pointwise import Formula, Result
 from miniflow.ops.reductions import Dims
-from miniflow.primitives.expr import apply
+from miniflow.primitives.formula.expr import apply
 
 __all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
 

@@ -18,9 +18,9 @@ from miniflow.nn.composed.windows import (
     per_dim,
     place_counts,
 )
+from miniflow.ops.concatenation import stack
 from miniflow.ops.creation import ones
 from miniflow.ops.max_pool import MaxPool, PoolAxis
-from miniflow.ops.views import stack
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d",

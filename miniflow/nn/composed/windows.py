@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeAlias
 from miniflow.base.errors import require
 from miniflow.base.strides import Shape, integers
 from miniflow.core.tensor import Tensor
-from miniflow.ops.padding import pad
-from miniflow.ops.views import Slice, stack
+from miniflow.ops.composed.padding import pad
+from miniflow.ops.concatenation import stack
+from miniflow.ops.views import Slice
 
 Sizes: TypeAlias = int | Sequence[int]
 

@@ -13,8 +13,8 @@ from miniflow.nn.modules.linear import Linear
 from miniflow.nn.modules.module import Module
 from miniflow.nn.modules.utils import Device, Dtype, optional_parameter
 from miniflow.ops.arithmetic import where
+from miniflow.ops.concatenation import cat
 from miniflow.ops.creation import arange
-from miniflow.ops.views import cat
 
 __all__ = ["MultiheadAttention"]
 

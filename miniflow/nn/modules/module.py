@@ -15,7 +15,7 @@ from miniflow.core.modes import no_grad, thread
 from miniflow.core.tensor import Tensor
 from miniflow.nn.modules.hooks import ForwardHook, Hook, Hooks, add_hook, call_with_hooks
 from miniflow.nn.modules.state import Stateful
-from miniflow.ops.convert import memory_format, parse_destination, preserve_format
+from miniflow.ops.convert import memory_format, parse_to_arguments, preserve_format
 from miniflow.ops.creation import empty
 
 __all__ = ["Module"]
@@ -131,7 +131,7 @@ class Module(Stateful):
     ) -> Self:
         """Move parameters and buffers to a device, and cast the floating ones, in place."""
         named = tuple(arg for arg in args if not isinstance(arg, bool))
-        device, dtype = parse_destination(named, device, dtype)
+        device, dtype = parse_to_arguments(named, device, dtype)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"Module.to: expected a floating dtype, got {dtype}")
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn, Self
 
+from miniflow.core.protocols import ModuleBase
 from miniflow.core.tensor import Tensor
 from miniflow.nn.parameter import Buffer, Parameter
 
@@ -45,7 +46,8 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Tree:
+class Tree(ModuleBase):
+    _member_tables = _STORES
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]

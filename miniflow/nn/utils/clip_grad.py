@@ -12,7 +12,7 @@ from miniflow.ops.creation import zeros
 from miniflow.ops.inplace import write
 from miniflow.ops.pointwise import Formula
 from miniflow.ops.tensor_lists import clip_factor, scale_all_, total_norm
-from miniflow.primitives.expr import apply
+from miniflow.primitives.formula.expr import apply
 
 __all__ = [
     "clip_grad_norm_",

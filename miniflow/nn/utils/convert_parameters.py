@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from miniflow.core.tensor import Tensor
-from miniflow.ops.views import cat
+from miniflow.ops.concatenation import cat
 
 __all__ = ["parameters_to_vector", "vector_to_parameters"]
 

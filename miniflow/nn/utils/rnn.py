@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from miniflow.base.errors import require
 from miniflow.core.tensor import Tensor
-from miniflow.ops.padding import pad
-from miniflow.ops.views import stack
+from miniflow.ops.composed.padding import pad
+from miniflow.ops.concatenation import stack
 
 __all__ = ["pad_sequence"]
 

@@ -23,8 +23,8 @@ from miniflow.ops.arithmetic import where
 from miniflow.ops.creation import arange
 from miniflow.ops.fused.elements import widened
 from miniflow.ops.generator import draw_key
-from miniflow.primitives import attention_cpu, attention_cuda
-from miniflow.primitives.attention import (
+from miniflow.primitives.attention import cpu, cuda
+from miniflow.primitives.attention.problem import (
     MASK_TYPES,
     MAX_HEAD_SIZE,
     Gradients,
@@ -101,7 +101,7 @@ class Attention(_AttentionOp):
             fill(plan, out, 0)
             fill(plan, lse, -math.inf)
         if problem is not None:
-            (attention_cuda if plan.is_cuda else attention_cpu).forward(plan, problem)
+            (cuda if plan.is_cuda else cpu).forward(plan, problem)
 
     def gradient(self, ctx: Context, dout: Tensor) -> tuple[Tensor | None, ...]:
         ordered = are_deterministic_algorithms_enabled()
@@ -164,9 +164,9 @@ class AttentionGrad(_AttentionOp):
         if dbias and dbias.shape[3] == 1:  # a softmax ignores what is added to a whole row
             gradients = gradients._replace(dbias=None)
         if problem is not None and plan.is_cuda:
-            attention_cuda.backward(plan, problem, gradients, self.deterministic)
+            cuda.backward(plan, problem, gradients, self.deterministic)
         elif problem is not None:
-            attention_cpu.backward(plan, problem, gradients)
+            cpu.backward(plan, problem, gradients)
 
 
 class DropoutFactors(OpExpr):

@@ -13,7 +13,7 @@ from miniflow.ops.activations import exact_gelu_of
 from miniflow.ops.fused.elements import FusedPointwise, widened
 from miniflow.ops.generator import Generator
 from miniflow.ops.random import Dropout, dropout_operands
-from miniflow.primitives.expr import Expr, load
+from miniflow.primitives.formula.expr import Expr, load
 
 __all__ = ["bias_add", "fused_bias_add_dropout", "fused_bias_add_gelu"]
 

@@ -9,7 +9,7 @@ from miniflow.base.errors import require
 from miniflow.base.meta import Meta
 from miniflow.core.tensor import Tensor
 from miniflow.ops.pointwise import Pointwise
-from miniflow.primitives.expr import Expr, load
+from miniflow.primitives.formula.expr import Expr, load
 
 
 class FusedPointwise(Pointwise):

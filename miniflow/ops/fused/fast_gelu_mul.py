@@ -8,7 +8,7 @@ from miniflow.base.meta import Meta
 from miniflow.core.node import Context
 from miniflow.core.tensor import Tensor
 from miniflow.ops.fused.elements import FusedPointwise, same_floats, widened
-from miniflow.primitives.expr import Expr, apply
+from miniflow.primitives.formula.expr import Expr, apply
 
 __all__ = ["fused_fast_gelu_mul", "fused_fast_gelu_mul_grad"]
 

@@ -14,7 +14,8 @@ from miniflow.base.errors import ArgumentError, require
 from miniflow.base.strides import Shape
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.tensor import Tensor
-from miniflow.ops.views import Permute, Slice, Split, View
+from miniflow.ops.concatenation import Split
+from miniflow.ops.views import Permute, Slice, View
 
 QUERY, KEY, VALUE = range(3)  # the roles of packed tensors
 LOGICAL_ORDER = (0, 1, 2, 3)

@@ -10,10 +10,10 @@ from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape, dense_strides
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import require_tensor
+from miniflow.ops.concatenation import Cat
 from miniflow.ops.fused import layouts
 from miniflow.ops.fused.attention import attention
 from miniflow.ops.fused.layouts import KEY, QUERY, VALUE, Layout
-from miniflow.ops.views import Cat
 
 __all__ = [
     "fused_attention_concat_past_key_value",

@@ -16,11 +16,13 @@ from miniflow.core.live import as_float
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
+from miniflow.ops.concatenation import cat, stack
 from miniflow.ops.creation import arange, filled
 from miniflow.ops.fused import layouts
-from miniflow.ops.views import cat, stack
 from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.faults import fault
 from miniflow.runtime.params import Params
 from miniflow.runtime.plan import Plan, ceil_div
@@ -89,7 +91,7 @@ class Rotary(OpExpr):
             fault=fault(f"{self.name}: position {{value}} is outside the tables' {rows} rows"),
         )
         if not plan.is_cuda:
-            plan.cpu("rotary", params)
+            plan.add(CpuStep("rotary", params))
             return
         batch, length, heads, head_size = x.shape
         unturned = head_size - self.rotary_size
@@ -99,7 +101,7 @@ class Rotary(OpExpr):
         table, index = cos.dtype if cos else "void", "u32" if threads < 2**31 else "u64"
         options = (x.dtype, table, index, pack, _HEADS_PER_THREAD, self.mode == "interval")
         function = kernel("rotary.cu", "rotary", *options)
-        plan.cuda(function, params, ceil_div(threads, _THREADS), _THREADS)
+        plan.add(KernelStep(function, params, ceil_div(threads, _THREADS), _THREADS))
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         """The map is linear, so its gradient is its transpose, laid out as the operand was."""

@@ -8,7 +8,7 @@ from miniflow.core.tensor import Tensor
 from miniflow.ops.activations import silu_of
 from miniflow.ops.fused.elements import FusedPointwise, same_floats, widened
 from miniflow.ops.pointwise import Formula
-from miniflow.primitives.expr import Expr, apply
+from miniflow.primitives.formula.expr import Expr, apply
 
 __all__ = ["fused_silu_mul"]
 

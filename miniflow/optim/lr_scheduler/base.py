@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniflow.base.errors import require
+from miniflow.core.protocols import SchedulerBase
 from miniflow.optim.optimizer import Optimizer
 
 __all__ = ["ChainedScheduler", "LRScheduler", "SequentialLR"]
 
 
-class LRScheduler:
+class LRScheduler(SchedulerBase):
     """Subclass it and write `get_lr`. `last_epoch` counts the calls of `step`."""
 
     _is_initial = False  # during the step that sets the first rate

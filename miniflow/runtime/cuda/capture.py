@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from miniflow.runtime.cuda.driver import check, cu
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+from miniflow.runtime.cuda.steps import Enqueue
 
 if TYPE_CHECKING:
-    from miniflow.runtime.backend import Launch
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
+    from miniflow.runtime.plan import BoundPlan, Step
 
 
-def capture(backend: CudaBackend, record: Callable[[int], None]) -> Callable[[], None]:
+def capture(context: CudaContext, record: Callable[[int], None]) -> Callable[[], None]:
     """A function that repeats what `record(stream)` enqueues.
 
     The stream is a private one, so that other threads' launches stay out of the graph.
     """
-    with _stream(backend) as stream:
+    with _stream(context) as stream:
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         check(cu.cuStreamBeginCapture(stream, relaxed))
         try:
@@ -33,43 +33,43 @@ def capture(backend: CudaBackend, record: Callable[[int], None]) -> Callable[[],
     check(cu.cuGraphDestroy(graph))
 
     def replay() -> None:
-        backend.activate()
-        check(cu.cuGraphLaunch(executable, backend.stream))
+        context.activate()
+        check(cu.cuGraphLaunch(executable, context.stream))
 
     weakref.finalize(replay, cu.cuGraphExecDestroy, executable)
     return replay
 
 
 def enqueue_all(
-    backend: CudaBackend,
-    launches: Sequence[Launch],
-    prepared: Mapping[CudaStep, Enqueue],
+    context: CudaContext,
+    plans: Sequence[BoundPlan],
+    prepared: Mapping[Step, Enqueue],
     main: int,
 ) -> None:
-    """Enqueue in order, with the launches that may overlap on a second stream."""
-    with _stream(backend) as side, _events(2 * len(launches)) as unused:
+    """Enqueue in order, with the plans that may overlap on a second stream."""
+    with _stream(context) as side, _events(2 * len(plans)) as unused:
 
         def mark(stream: int) -> Any:
             check(cu.cuEventRecord(event := unused.pop(), stream))
             return event
 
-        backend.side_streams.add(side)
+        context.side_streams.add(side)
         joins: dict[int, Any] = {}
-        for position, launch in enumerate(launches):
+        for position, bound in enumerate(plans):
             if position in joins:
                 check(cu.cuStreamWaitEvent(main, joins.pop(position), 0))
-            if launch.overlaps:
+            if bound.overlaps:
                 check(cu.cuStreamWaitEvent(side, mark(main), 0))
-            for step in launch.steps:
-                prepared[step](side if launch.overlaps else main, launch.arguments)
-            if launch.overlaps:
-                joins[position + launch.overlaps] = mark(side)
-        backend.side_streams.remove(side)
+            for step in bound.steps:
+                prepared[step](side if bound.overlaps else main, bound.arguments)
+            if bound.overlaps:
+                joins[position + bound.overlaps] = mark(side)
+        context.side_streams.remove(side)
         for event in joins.values():  # a step that no graph can hold comes before their readers
             check(cu.cuStreamWaitEvent(main, event, 0))
 
 
-def time_each(backend: CudaBackend, work: Sequence[Callable[[int], None]]) -> list[float]:
+def time_each(context: CudaContext, work: Sequence[Callable[[int], None]]) -> list[float]:
     """Run each piece of work once, and return the seconds that the GPU took over each.
 
     All go in one graph, so that the time which the host takes to launch them does not count.
@@ -83,15 +83,15 @@ def time_each(backend: CudaBackend, work: Sequence[Callable[[int], None]]) -> li
                 enqueue(stream)
                 check(cu.cuEventRecordWithFlags(event, stream, visible))
 
-        replay = capture(backend, record)
+        replay = capture(context, record)
         replay()
-        check(cu.cuStreamSynchronize(backend.stream))
+        check(cu.cuStreamSynchronize(context.stream))
         return [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in itertools.pairwise(events)]
 
 
 @contextlib.contextmanager
-def _stream(backend: CudaBackend) -> Iterator[int]:
-    stream = backend.new_stream()
+def _stream(context: CudaContext) -> Iterator[int]:
+    stream = context.new_stream()
     try:
         yield stream
     finally:

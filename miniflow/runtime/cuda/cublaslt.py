@@ -17,10 +17,11 @@ import numpy as np
 from miniflow.base import dtypes
 from miniflow.base.meta import ALIGNMENT, Meta
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+from miniflow.runtime.cuda import disk_cache
+from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 
 if TYPE_CHECKING:
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
     from miniflow.runtime.plan import Arguments
 
 WORKSPACE_BYTES = 16 << 20  # for each of two streams
@@ -50,34 +51,32 @@ class GemmStep(CudaStep):
         self._buffers = c, a, b, bias, addend
         self._key = c.meta, a.meta, b.meta, bias is not None, addend is not None
 
-    def _enqueuer(self, backend: CudaBackend, choice: int) -> Enqueue:
-        problem, buffers = _problem(backend, *self._key), self._buffers
+    def _enqueuer(self, context: CudaContext, choice: int) -> Enqueue:
+        problem, buffers = _problem(context, *self._key), self._buffers
 
         def enqueue(stream: int, arguments: Arguments) -> None:
             problem.enqueue(stream, choice, *[x and arguments[x.slot] + x.offset for x in buffers])
 
         return enqueue
 
-    def prepare(self, backend: CudaBackend) -> Enqueue:
-        return self._enqueuer(backend, 0)
+    def prepare(self, context: CudaContext) -> Enqueue:
+        return self._enqueuer(context, 0)
 
-    def tuned(self, backend: CudaBackend, arguments: Arguments) -> Enqueue | None:
-        from miniflow.runtime.cuda import nvrtc
-
-        problem = _problem(backend, *self._key)
+    def tuned(self, context: CudaContext, arguments: Arguments) -> Enqueue | None:
+        problem = _problem(context, *self._key)
         if problem.quickest is None:
-            version = _library(backend)[0].get_version()
+            version = _library(context)[0].get_version()
             layouts = [(m.shape, m.strides, m.dtype, m.aligned) for m in self._key[:3]]
-            path = nvrtc.cached_path(
-                backend.name, version, layouts, self._key[3:], problem.choices, WORKSPACE_BYTES
+            path = disk_cache.cached_path(
+                context.name, version, layouts, self._key[3:], problem.choices, WORKSPACE_BYTES
             )
-            if (known := nvrtc.read_cached(path)) is None:
-                known = bytes([self._race(backend, arguments, problem.choices)])
-                nvrtc.write_cached(path, known)
+            if (known := disk_cache.read_cached(path)) is None:
+                known = bytes([self._race(context, arguments, problem.choices)])
+                disk_cache.write_cached(path, known)
             problem.quickest = known[0]
-        return self._enqueuer(backend, problem.quickest)
+        return self._enqueuer(context, problem.quickest)
 
-    def _race(self, backend: CudaBackend, arguments: Arguments, choices: int) -> int:
+    def _race(self, context: CudaContext, arguments: Arguments, choices: int) -> int:
         from miniflow.runtime.cuda.capture import time_each
 
         c, a = self._key[:2]
@@ -85,16 +84,16 @@ class GemmStep(CudaStep):
 
         def run(choice: int, stream: int) -> None:
             for _ in range(repeats):
-                self._enqueuer(backend, choice)(stream, arguments)
+                self._enqueuer(context, choice)(stream, arguments)
 
-        times = time_each(backend, [functools.partial(run, i) for i in range(choices)] * 3)
+        times = time_each(context, [functools.partial(run, i) for i in range(choices)] * 3)
         best = [min(times[choices + i :: choices]) for i in range(choices)]  # the first round warms
         best[0] *= 0.97  # noise must not unseat the library's own choice
         return best.index(min(best))
 
 
 @functools.cache
-def _library(backend: CudaBackend) -> tuple[Any, int]:
+def _library(context: CudaContext) -> tuple[Any, int]:
     """The bindings, and a handle."""
     from nvmath.bindings import cublasLt
 
@@ -102,21 +101,21 @@ def _library(backend: CudaBackend) -> tuple[Any, int]:
 
 
 @functools.cache
-def _workspace(backend: CudaBackend, on_the_side: bool) -> Any:
+def _workspace(context: CudaContext, on_the_side: bool) -> Any:
     """Products that run one after another share theirs."""
-    return backend.allocate(WORKSPACE_BYTES)
+    return context.allocate(WORKSPACE_BYTES)
 
 
 class _Problem:
     """The descriptors and the algorithm for one shape of product."""
 
     def __init__(
-        self, backend: CudaBackend, c: Meta, a: Meta, b: Meta, has_bias: bool, has_addend: bool
+        self, context: CudaContext, c: Meta, a: Meta, b: Meta, has_bias: bool, has_addend: bool
     ) -> None:
         self._lock = threading.Lock()
         self._cleanup: list[tuple[Any, int]] = []
-        self._backend = backend
-        self._lt, self._handle = lt, _ = _library(backend)
+        self._context = context
+        self._lt, self._handle = lt, _ = _library(context)
         exact = c.dtype is dtypes.float64
         self._scales = ((ctypes.c_double if exact else ctypes.c_float) * 2)(1, has_addend)
         self._alpha = ctypes.addressof(self._scales)
@@ -173,7 +172,7 @@ class _Problem:
 
     def enqueue(self, stream: int, choice: int, *addresses: Any) -> None:
         c, a, b, bias, addend = addresses
-        workspace = _workspace(self._backend, stream in self._backend.side_streams)
+        workspace = _workspace(self._context, stream in self._context.side_streams)
         with self._lock:  # the bias's address is part of the shared descriptor
             if bias:
                 self._bias.value = bias

@@ -15,11 +15,12 @@ from miniflow.base.meta import ALIGNMENT, Meta
 from miniflow.base.strides import Shape
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda import cudnn_api as api
+from miniflow.runtime.cuda import disk_cache
 from miniflow.runtime.cuda.cudnn_api import Attribute, CudnnError, Descriptor, Kind, Note, check
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 
 if TYPE_CHECKING:
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
     from miniflow.runtime.plan import Arguments
 
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 9}
@@ -61,43 +62,43 @@ class ConvolutionStep(CudaStep):
         self.problem = problem
         self._places = [(buffer.slot, buffer.offset) for buffer in (w, x, y, workspace)]
 
-    def _enqueuer(self, backend: CudaBackend, plan: Descriptor) -> Enqueue:
-        execute, places = _handle(backend).execute, self._places
+    def _enqueuer(self, context: CudaContext, plan: Descriptor) -> Enqueue:
+        execute, places = _handle(context).execute, self._places
 
         def enqueue(stream: int, arguments: Arguments) -> None:
             execute(plan, stream, [arguments[slot] + offset for slot, offset in places])
 
         return enqueue
 
-    def prepare(self, backend: CudaBackend) -> Enqueue:
-        return self._enqueuer(backend, _engines(backend, self.problem).suggested)
+    def prepare(self, context: CudaContext) -> Enqueue:
+        return self._enqueuer(context, _engines(context, self.problem).suggested)
 
-    def tuned(self, backend: CudaBackend, arguments: Arguments) -> Enqueue | None:
-        from miniflow.runtime.cuda import nvrtc
-
+    def tuned(self, context: CudaContext, arguments: Arguments) -> Enqueue | None:
         if self.problem.deterministic:
             return None
-        engines = _engines(backend, self.problem)
+        engines = _engines(context, self.problem)
         if engines.quickest is None:
-            path = nvrtc.cached_path(backend.name, api.library().cudnnGetVersion(), self.problem)
-            if (known := nvrtc.read_cached(path)) is None:
-                known = str(self._race(backend, arguments, engines)).encode()
-                nvrtc.write_cached(path, known)
+            path = disk_cache.cached_path(
+                context.name, api.library().cudnnGetVersion(), self.problem
+            )
+            if (known := disk_cache.read_cached(path)) is None:
+                known = str(self._race(context, arguments, engines)).encode()
+                disk_cache.write_cached(path, known)
             engines.quickest = next(engines.plans(int(known)), (0, engines.suggested))[1]
-        return self._enqueuer(backend, engines.quickest)
+        return self._enqueuer(context, engines.quickest)
 
-    def _race(self, backend: CudaBackend, arguments: Arguments, engines: _Engines) -> int:
+    def _race(self, context: CudaContext, arguments: Arguments, engines: _Engines) -> int:
         from miniflow.runtime.cuda.capture import time_each
 
         runners = {}
         for position, plan in itertools.islice(engines.plans(), _CHOICES):
-            run = functools.partial(_repeat, self._enqueuer(backend, plan), arguments)
+            run = functools.partial(_repeat, self._enqueuer(context, plan), arguments)
             with contextlib.suppress(CudnnError):  # some engines refuse only when they are launched
-                run(backend.stream)  # which also loads the kernels
+                run(context.stream)  # which also loads the kernels
                 runners[position] = run
         if not runners:
             raise CudnnError(f"cuDNN could not launch any engine for {self.problem}")
-        count, times = len(runners), time_each(backend, list(runners.values()) * 3)
+        count, times = len(runners), time_each(context, list(runners.values()) * 3)
         best = [min(times[i::count]) for i in range(count)]
         best[0] *= 0.97  # noise must not unseat the library's own choice
         return list(runners)[best.index(min(best))]
@@ -111,8 +112,8 @@ def _repeat(enqueue: Enqueue, arguments: Arguments, stream: int) -> None:
 class _Handle:
     """cuDNN's state for one GPU. Between calls it points at that GPU's own stream."""
 
-    def __init__(self, backend: CudaBackend) -> None:
-        self._cudnn, self._stream = api.library(), backend.stream
+    def __init__(self, context: CudaContext) -> None:
+        self._cudnn, self._stream = api.library(), context.stream
         self.address, self.lock = c_void_p(), threading.RLock()
         self._captured: set[Descriptor] = set()  # graphs may run kernels that these plans own
         check(self._cudnn.cudnnCreate(byref(self.address)))
@@ -148,8 +149,8 @@ _handle = functools.cache(_Handle)
 class _Engines:
     """The ways in which cuDNN can solve one problem."""
 
-    def __init__(self, backend: CudaBackend, problem: Problem) -> None:
-        self._handle, self._problem = _handle(backend), problem
+    def __init__(self, context: CudaContext, problem: Problem) -> None:
+        self._handle, self._problem = _handle(context), problem
         self._refusal = "none has the precision and the determinism that are asked for"
         with self._handle.lock:
             self._graph = Descriptor(

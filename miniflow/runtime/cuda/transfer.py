@@ -6,10 +6,10 @@ import bisect
 from typing import TYPE_CHECKING
 
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.cuda.kernel import CudaStep, Enqueue
+from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 
 if TYPE_CHECKING:
-    from miniflow.runtime.cuda.backend import CudaBackend
+    from miniflow.runtime.cuda.context import CudaContext
     from miniflow.runtime.plan import Arguments
 
 pinned_edges: list[int] = []  # where each block of pinned memory starts and ends, in order
@@ -29,7 +29,7 @@ class TransferStep(CudaStep):
         self.target, self.source = target, source
         self.non_blocking = non_blocking
 
-    def prepare(self, backend: CudaBackend) -> Enqueue:
+    def prepare(self, context: CudaContext) -> Enqueue:
         from miniflow.runtime.cuda.driver import check, cu
 
         target, source = self.target, self.source
@@ -41,7 +41,7 @@ class TransferStep(CudaStep):
             to, origin = (arguments[buffer.slot] + buffer.offset for buffer in (target, source))
             check(move(to, origin, source.meta.nbytes, stream))
             if self.name == "download":
-                backend.synchronize()
+                context.synchronize()
             elif is_pinned(origin) and not self.non_blocking:
                 check(cu.cuStreamSynchronize(stream))
 

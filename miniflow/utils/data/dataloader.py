@@ -11,11 +11,11 @@ import numpy as np
 
 from miniflow.base import dtypes
 from miniflow.base.errors import require
+from miniflow.core.pytree import tree_map
 from miniflow.core.tensor import Tensor
-from miniflow.lazy.nested import map_leaves
+from miniflow.ops.concatenation import stack
 from miniflow.ops.generator import Generator, draw_key
 from miniflow.ops.host import as_tensor, tensor
-from miniflow.ops.views import stack
 from miniflow.runtime.cuda.loader import probe
 from miniflow.utils.data.dataset import IterableDataset, Sample
 from miniflow.utils.data.fetcher import Fetcher, get_worker_info
@@ -153,7 +153,7 @@ class _Epoch:
             raise RuntimeError("DataLoader: this epoch ended in an error; start another")
         try:
             batch = next(self._batches)
-            return map_leaves(_pinned, batch) if self._pins else batch
+            return tree_map(_pinned, batch) if self._pins else batch
         except BaseException as error:
             self._has_failed = not isinstance(error, StopIteration)
             raise

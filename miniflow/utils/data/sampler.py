@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from miniflow.base import dtypes
 from miniflow.base.errors import require
+from miniflow.ops.composed.sampling import multinomial
 from miniflow.ops.generator import Generator, draw_key
 from miniflow.ops.host import as_tensor
 from miniflow.ops.random import randint, randperm
-from miniflow.ops.sampling import multinomial
 
 __all__ = [
     "BatchSampler",

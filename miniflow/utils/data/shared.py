@@ -18,10 +18,10 @@ import numpy as np
 from miniflow.base import devices, dtypes
 from miniflow.base.meta import Meta
 from miniflow.core.tensor import Tensor
+from miniflow.ops.concatenation import stack
 from miniflow.ops.creation import Empty
 from miniflow.ops.host import from_numpy, numpy_dtype
-from miniflow.ops.protocols import pinned_empty
-from miniflow.ops.views import stack
+from miniflow.ops.pinned import pinned_empty
 
 
 class Parcel(NamedTuple):

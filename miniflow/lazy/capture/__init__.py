@@ -1,0 +1,1 @@
+"""Records the ops of one call as a program."""

@@ -1,0 +1,1 @@
+"""Finds the Python state that a trace depends on, and checks it before each replay."""

@@ -1,0 +1,1 @@
+"""Lays a finished program out in one arena, and runs it."""

@@ -1,0 +1,168 @@
+"""Replays a compiled program: the same steps as eager mode, at addresses that never change."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from miniflow.base import devices, dtypes
+from miniflow.base.errors import TracingError
+from miniflow.base.meta import Meta
+from miniflow.core.call import make_plan, prepare
+from miniflow.core.live import Live
+from miniflow.core.modes import are_deterministic_algorithms_enabled, switched, thread
+from miniflow.core.tensor import Tensor, wrap
+from miniflow.lazy.capture.tracer import Cell
+from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
+from miniflow.lazy.replay.memory import Blocks, find_blocks, place
+from miniflow.lazy.replay.overlap import choose_side_ops
+from miniflow.ops.convert import Transfer
+from miniflow.ops.creation import empty
+from miniflow.runtime.backend import backend_of
+from miniflow.runtime.plan import BoundPlan, Gpu, Plan
+from miniflow.runtime.storage import Storage
+
+
+class Schedule(NamedTuple):
+    """All that is decided about a replay before any memory is taken."""
+
+    device: devices.device
+    plans: list[Plan | None]  # each instruction's; a boundary has none
+    joins: dict[int, int]
+    blocks: Blocks
+    arena_bytes: int
+
+
+def schedule(program: Program, disabled: frozenset[str]) -> Schedule:
+    device = _only_device(program)
+    gpu, reuse = backend_of(device).gpu, "memory_reuse" not in disabled
+    plans = [plan_of(instruction, device, gpu) for instruction in program.instructions]
+    sizes = [plan.workspace_bytes if plan else 0 for plan in plans]
+    blocks = find_blocks(program, sizes, in_place=reuse)
+    joins = choose_side_ops(program, blocks) if gpu and "overlap" not in disabled else {}
+    return Schedule(device, plans, joins, blocks, place(blocks.distinct(), reuse))
+
+
+def plan_of(instruction: Instruction, device: devices.device, gpu: Gpu | None) -> Plan | None:
+    if isinstance(instruction.expr, Boundary):
+        return None
+    operands = tuple(map(meta_of, instruction.operands))
+    outputs = tuple(map(meta_of, instruction.outputs))
+    live = tuple(i for i, x in enumerate(instruction.operands) if isinstance(x, Live))
+    return make_plan(instruction.expr, operands, outputs, device, gpu, live)
+
+
+class Executor:
+    """One arena, and a replay for each stretch of the program between its boundaries."""
+
+    def __init__(self, program: Program, disabled: frozenset[str]) -> None:
+        self.program = program
+        self.device, plans, joins, self.blocks, self.arena_bytes = schedule(program, disabled)
+        self._backend = backend_of(self.device)
+        self._arena = self._backend.allocate(self.arena_bytes)
+        self._input_memory: dict[Cell, Storage] = {}
+
+        operands = (x for instruction in program.instructions for x in instruction.operands)
+        self._numbers = _LiveNumbers([x for x in operands if isinstance(x, Live)], self.device)
+        self.stretches: list[list[BoundPlan]] = [[]]
+        for position, (instruction, plan) in enumerate(zip(program.instructions, plans)):
+            if plan is None:
+                self.stretches.append([])
+                continue
+            arguments = [self._argument(x) for x in instruction.operands + instruction.outputs]
+            workspace = self.blocks.of_workspaces.get(position)
+            arguments.append(self._arena.address + (workspace.offset if workspace else 0))
+            leeway = joins.get(position, position) - position
+            self.stretches[-1].append(
+                BoundPlan(plan.steps, arguments, instruction.expr.name, leeway)
+            )
+        # Timings differ from run to run, and so would the rounding of the algorithms they pick.
+        tune = "autotune" not in disabled and not are_deterministic_algorithms_enabled()
+        self._replays = [self._backend.replayer(plans, tune) for plans in self.stretches]
+
+        self._written = [self._home(value) for value in program.final_state]
+        self._shadows = [
+            (self.tensor(master), self.tensor(copy)) for master, copy in program.shadows
+        ]
+        self._masters = [master._storage for master, _ in self._shadows]
+        self._shadowed_versions = [-1] * len(self._masters)
+
+    def _home(self, value: Value) -> Storage:
+        if not isinstance(value.home, Cell):
+            return value.home or self._arena
+        if value.home not in self._input_memory:
+            self._input_memory[value.home] = backend_of(value.device).allocate(value.nbytes)
+        return self._input_memory[value.home]
+
+    def tensor(self, ref: Ref) -> Tensor:
+        """A look at the memory that a replay uses for `ref`."""
+        start = 0 if ref.value.home else self.blocks.of_values[ref.value].offset
+        return wrap(self._home(ref.value), ref.meta, start + ref.offset)
+
+    def _argument(self, x: Any) -> Any:
+        if isinstance(x, Ref):
+            return self.tensor(x).data_ptr()
+        return self._numbers.address(x) if isinstance(x, Live) else x
+
+    def replay(self, stretch: int = 0) -> None:
+        if stretch == 0:
+            self._bring_up_to_date()
+        if profiler := thread.modes.profiler:
+            profiler.launch(self.device, self.stretches[stretch])
+        else:
+            self._replays[stretch]()
+
+    def _bring_up_to_date(self) -> None:
+        self._numbers.refresh()
+        if [master.version for master in self._masters] != self._shadowed_versions:
+            with switched(grad_enabled=False):
+                for (master, copy), version in zip(self._shadows, self._shadowed_versions):
+                    if master._storage.version != version:
+                        copy.copy_(master)
+        for storage in self._written:
+            storage.version += 1
+        self._shadowed_versions = [master.version for master in self._masters]
+
+
+class _LiveNumbers:
+    """A block of device memory that holds the live numbers, sent in one copy before each replay."""
+
+    def __init__(self, numbers: Sequence[Live], device: devices.device) -> None:
+        unique = {id(number): number for number in numbers}
+        self._positions = {key: position for position, key in enumerate(unique)}
+        self._sources = [number.source for number in unique.values()]
+        codes = ("d" if isinstance(number.value, float) else "q" for number in unique.values())
+        self._pack_into = struct.Struct("".join(codes)).pack_into
+        with switched(tracer=None):
+            self._host = empty(len(unique), dtype=dtypes.int64)
+            self._bytes = self._host.numpy().data
+        self._block, self._upload = self._host, None
+        if device is not devices.CPU and unique:
+            self._block = empty(len(unique), dtype=dtypes.int64, device=device)
+            call, _ = prepare(Transfer(device), (), Meta([len(unique)], dtypes.int64, devices.CPU))
+            self._upload = call.launcher[2]
+
+    def address(self, number: Live) -> int:
+        return self._block.data_ptr() + 8 * self._positions[id(number)]
+
+    def refresh(self) -> None:
+        if self._sources:
+            self._pack_into(self._bytes, 0, *[source() for source in self._sources])
+        if self._upload:
+            self._upload(self._host.data_ptr(), self._block.data_ptr())
+
+
+def _only_device(program: Program) -> devices.device:
+    places = {
+        value.device
+        for instruction in program.instructions
+        for value in (*instruction.reads(), *instruction.defines())
+    }
+    if len(places) > 1:
+        listed = " and ".join(sorted(map(str, places)))
+        raise TracingError(
+            f"a graph runs on one device, but this one uses {listed}. Move its inputs and state "
+            "before the call, and its results after."
+        )
+    return places.pop() if places else devices.CPU

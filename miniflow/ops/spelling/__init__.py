@@ -1,0 +1,2 @@
+"""Other ways to write what the ops already do, as PyTorch spells them. Importing a file attaches
+its methods to Tensor."""

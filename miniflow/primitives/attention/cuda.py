@@ -1,0 +1,159 @@
+"""Attention on a GPU: picks among the kernels in csrc/cuda/attention, and sizes their tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from miniflow.base import dtypes
+from miniflow.base.errors import ArgumentError
+from miniflow.primitives.attention import hopper
+from miniflow.primitives.attention.problem import Gradients, Problem, gradient_params, tensor_fields
+from miniflow.primitives.elementwise import contiguous, fill
+from miniflow.primitives.reduce import reduce
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
+from miniflow.runtime.params import Params
+from miniflow.runtime.plan import Plan, ceil_div, round_up
+
+_FEW_QUERIES = 16  # up to this many count as decoding
+_UNSPLIT_STEPS = 3  # so few take less time than the kernel that would merge their splits
+_MOST_SPLITS = 64
+
+
+class _Tiling(NamedTuple):
+    """The arguments of Tiling, in general.cuh."""
+
+    dtype: dtypes.dtype
+    columns: int
+    part: int
+    warps: int
+    step: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"Tiling<{self.dtype._c_type}, {', '.join(map(str, self[1:]))}>"
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
+    def shared_bytes(self, residents: int) -> int:
+        row_bytes = round_up(self.columns * self.dtype.itemsize, 128)
+        streamed = 2 * self.stages * self.step
+        statistics = 3 * self.stages * self.step * dtypes.compute_type(self.dtype).itemsize
+        return (streamed + residents * self.rows) * row_bytes + statistics
+
+    def blocks(self, batch: int, heads: int, rows: int) -> int:
+        """One even for no rows, so that it can report a sequence that is too long."""
+        return batch * heads * ceil_div(max(rows, 1), self.rows) * self.columns // self.part
+
+
+def _tiling(plan: Plan, problem: Problem, residents: int) -> _Tiling:
+    """The largest tiles that fit in the registers and in shared memory."""
+    dtype, columns = problem.q.dtype, problem.columns
+    part = min(columns, 64 if dtype is dtypes.float64 else 128)
+    longest = 64 if dtype.itemsize == 2 and columns <= 128 // residents else 32
+    for warps, step, stages in ((4, longest, 2), (4, 16, 2), (2, 16, 2), (1, 16, 2), (1, 16, 1)):
+        tiling = _Tiling(dtype, columns, part, warps, step, stages)
+        if tiling.shared_bytes(residents) <= plan.gpu.shared_bytes:
+            return tiling
+    raise ArgumentError(f"attention: this GPU has too little shared memory for {problem.q.meta}")
+
+
+def _options(problem: Problem) -> tuple[dtypes.dtype | str, bool]:
+    return problem.bias.dtype if problem.bias else "void", problem.dropout_key is not None
+
+
+def forward(plan: Plan, problem: Problem) -> None:
+    decoding = problem.queries <= _FEW_QUERIES
+    if not decoding and hopper.supports(plan, problem):
+        hopper.forward(plan, problem)
+        return
+    problem = _group_as_queries(problem)
+    tiling = _tiling(plan, problem, residents=1)
+    blocks = tiling.blocks(problem.batch, problem.q.shape[2], problem.queries)
+    wanted = 4 * plan.gpu.multiprocessors // blocks if decoding else 1
+    steps = ceil_div(problem.keys, tiling.step)
+    splits = max(min(wanted, steps, _MOST_SPLITS), 1) if steps > _UNSPLIT_STEPS else 1
+
+    results, out, lse = math.prod(problem.lse.shape[:3]), None, None
+    if splits > 1:
+        shape = problem.out.shape
+        parts = plan.scratch((splits * shape[0], *shape[1:]), problem.lse.dtype)
+        sums = plan.scratch((*parts.shape[:3], problem.lse.shape[3]), problem.lse.dtype)
+        if problem.query_starts:  # some rows may belong to no sequence
+            fill(plan, sums, -math.inf)
+        out, lse = (tensor_fields(x.narrow(0, 0, shape[0])) for x in (parts, sums))
+    fields = {"split_out": out, "split_lse": lse, "splits": splits, "results": results}
+    params = Params("FlashParams", attention=problem.fields(), **fields)
+    file = "attention/general_forward.cu"
+    function = kernel(file, "attention_forward", str(tiling), *_options(problem), splits > 1)
+    plan.add(
+        KernelStep(function, params, (blocks, splits), 32 * tiling.warps, tiling.shared_bytes(1))
+    )
+    if splits > 1:
+        threads = round_up(problem.v.shape[3], 32)
+        plan.add(
+            KernelStep(kernel(file, "merge_splits", problem.q.dtype), params, results, threads)
+        )
+
+
+def _group_as_queries(problem: Problem) -> Problem:
+    """With one query that sees every key, the heads that share a key head can be one tile's rows.
+
+    The keys are then read once for the whole group.
+    """
+    (batch, queries, heads, _), key_heads = problem.q.shape, problem.k.shape[2]
+    sees_all = queries == 1 and problem.mask_type != "causal_from_top_left"
+    if not sees_all or heads == key_heads or problem.query_starts or problem.dropout_key:
+        return problem
+    group = heads // key_heads
+
+    def regrouped(x: Buffer, head_axis: int, row_axis: int) -> Buffer:
+        shape, strides = list(x.shape), list(x.strides)
+        shape[head_axis], shape[row_axis] = key_heads, group
+        strides[head_axis], strides[row_axis] = group * strides[head_axis], strides[head_axis]
+        return x.view(shape, strides)
+
+    bias = problem.bias and problem.bias.expand((batch, heads, 1, problem.keys))
+    return problem._replace(
+        q=regrouped(problem.q, 2, 1),
+        out=regrouped(problem.out, 2, 1),
+        lse=regrouped(problem.lse, 1, 2),
+        bias=bias and regrouped(bias, 1, 2),
+        mask_type="none",
+        queries=group,
+    )
+
+
+def backward(plan: Plan, problem: Problem, gradients: Gradients, deterministic: bool) -> None:
+    """Only the gradient of a bias that is broadcast is ever summed in no fixed order."""
+    if gradients.dout.meta.has_repeats:  # as from sum(); the tiles load quicker from a copy
+        gradients = gradients._replace(dout=contiguous(plan, gradients.dout))
+    if hopper.supports(plan, problem, *gradients[:4]):
+        hopper.backward(plan, problem, gradients)
+        return
+    heads, key_heads, dbias = problem.q.shape[2], problem.k.shape[2], gradients.dbias
+    whole = (problem.batch, heads, problem.queries, problem.keys)
+    unsummed = None
+    if deterministic and dbias and dbias.shape != whole:
+        unsummed = plan.scratch(whole, dbias.dtype)
+        fill(plan, unsummed, 0)
+        gradients = gradients._replace(dbias=unsummed)
+
+    tiling = _tiling(plan, problem, residents=2)
+    params = gradient_params(plan, problem, gradients, tiling.rows)
+    file, options = "attention/general_backward.cu", (str(tiling), *_options(problem))
+    block = (32 * tiling.warps, tiling.shared_bytes(2))
+    function = kernel(file, "attention_query_gradient", *options, dbias is not None)
+    plan.add(
+        KernelStep(function, params, tiling.blocks(problem.batch, heads, problem.queries), *block)
+    )
+    function = kernel(file, "attention_key_gradients", *options)
+    plan.add(
+        KernelStep(function, params, tiling.blocks(problem.batch, key_heads, problem.keys), *block)
+    )
+    if unsummed and dbias:
+        reduce(plan, "sum", dbias, unsummed, [i for i in range(4) if dbias.shape[i] != whole[i]])

@@ -1,0 +1,130 @@
+"""One call of attention, in the form that every device's kernels take."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from miniflow.base.errors import ArgumentError
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cpu import CpuStep
+from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.steps import KernelStep
+from miniflow.runtime.faults import fault
+from miniflow.runtime.params import Params, layout
+from miniflow.runtime.plan import Plan, ceil_div, round_up
+
+MASK_TYPES = ("none", "causal_from_top_left", "causal_from_bottom_right")
+MAX_HEAD_SIZE = 256
+
+_BAD_START = (
+    "attention: sequence starts must rise, stay within the rows, and be no further apart than the "
+    "maximum length; those of sequence {value} do not"
+)
+_BAD_LENGTH = "attention: a key length must be from 0 to the sequence's keys, got {value}"
+
+
+class Problem(NamedTuple):
+    """Of the sizes only the head size, and with starts `queries` and `keys`, can be zero."""
+
+    q: Buffer  # [batch, row, head, column], as are k, v and out
+    k: Buffer
+    v: Buffer
+    bias: Buffer | None  # [batch, head, query, key], where any size may be 1
+    query_starts: Buffer | None
+    key_starts: Buffer | None
+    key_lengths: Buffer | None
+    scale: Buffer
+    diagonal_offset: Buffer
+    dropout_key: Buffer | None  # None without dropout
+    dropout_p: Buffer | None
+    out: Buffer
+    lse: Buffer  # [batch, head, row, part]
+    mask_type: str
+    batch: int
+    queries: int  # the most in a sequence
+    keys: int
+
+    @property
+    def columns(self) -> int:
+        """The power of two that CUDA kernels pad both head sizes to."""
+        return 1 << (max(self.q.shape[3], self.v.shape[3], 32) - 1).bit_length()
+
+    def fields(self) -> dict[str, Any]:
+        """Those of AttentionParams."""
+        return {
+            **{name: tensor_fields(getattr(self, name)) for name in ("q", "k", "v", "out")},
+            "lse": by_head_fields(self.lse),
+            "bias": by_head_fields(self.bias),
+            "dtype": self.q.dtype._code,
+            "bias_dtype": self.bias and self.bias.dtype._code,
+            "batch": self.batch,
+            "heads": self.q.shape[2],
+            "key_heads": self.k.shape[2],
+            "queries": self.queries,
+            "keys": self.keys,
+            "head_size": self.q.shape[3],
+            "value_size": self.v.shape[3],
+            "query_starts": self.query_starts,
+            "key_starts": self.key_starts,
+            "key_lengths": self.key_lengths,
+            "query_rows": self.q.shape[1],
+            "key_rows": self.k.shape[1],
+            "mask_type": MASK_TYPES.index(self.mask_type),
+            "diagonal_offset": self.diagonal_offset,
+            "scale": self.scale,
+            "dropout_p": self.dropout_p,
+            "dropout_key": self.dropout_key,
+            "bad_start": fault(_BAD_START, ArgumentError),
+            "bad_length": fault(_BAD_LENGTH, ArgumentError),
+        }
+
+
+class Gradients(NamedTuple):
+    dout: Buffer
+    dq: Buffer
+    dk: Buffer
+    dv: Buffer
+    dbias: Buffer | None  # shaped as the bias, in the compute type, and zero to begin with
+
+    def fields(self, problem: Problem) -> dict[str, Any]:
+        """Those of AttentionGradParams."""
+        tensors = {name: tensor_fields(getattr(self, name)) for name in ("dout", "dq", "dk", "dv")}
+        return {"forward": problem.fields(), **tensors, "dbias": by_head_fields(self.dbias)}
+
+
+def gradient_params(plan: Plan, problem: Problem, gradients: Gradients, rows: int) -> Params:
+    """For a pair of CUDA kernels, the first of which takes `rows` queries at a time."""
+    shape = (problem.batch, problem.q.shape[2], round_up(problem.queries, rows))
+    return Params(
+        "FlashGradParams",
+        gradients=gradients.fields(problem),
+        shifts=plan.scratch(shape, problem.lse.dtype),
+        deltas=plan.scratch(shape, problem.lse.dtype),
+        factors=problem.bias and plan.scratch(shape, problem.lse.dtype),
+        padded_queries=shape[2],
+    )
+
+
+def tensor_fields(x: Buffer) -> dict[str, Any]:
+    """The AttentionTensor of a [batch, row, head, column] buffer."""
+    names = ("batch_stride", "row_stride", "head_stride", "column_stride")
+    strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides))
+    return {"data": x, **dict(zip(names, strides))}
+
+
+def by_head_fields(x: Buffer | None) -> dict[str, Any] | None:
+    """The AttentionTensor of a [batch, head, row, column] buffer."""
+    return x and tensor_fields(x.permute((0, 2, 1, 3)))
+
+
+def dropout_factors(plan: Plan, factors: Buffer, key: Buffer, p: Buffer) -> None:
+    """What dropout multiplies each [batch, head, query, key] probability by."""
+    fields: dict[str, Any] = {field.name: None for field in layout("AttentionParams")[1]}
+    fields |= zip(("batch", "heads", "queries", "keys"), factors.shape)
+    fields |= {"out": by_head_fields(factors), "dtype": factors.dtype._code}
+    params = Params("AttentionParams", **fields | {"dropout_key": key, "dropout_p": p})
+    if plan.is_cuda:
+        function = kernel("attention/dropout_factors.cu", "dropout_factors", factors.dtype)
+        plan.add(KernelStep(function, params, ceil_div(factors.meta.numel, 256), 256))
+    else:
+        plan.add(CpuStep("attention_dropout_factors", params))

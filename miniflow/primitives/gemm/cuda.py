@@ -1,0 +1,74 @@
+"""Matrix products on a GPU, by cuBLASLt."""
+
+from __future__ import annotations
+
+from miniflow.base.meta import ALIGNMENT
+from miniflow.primitives.elementwise import contiguous, copy
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.cuda.cublaslt import GemmStep, leading_dimension
+from miniflow.runtime.plan import Plan, round_up
+
+_WORTH_PADDING = 1 << 24  # multiplications
+_WORTH_SPLITTING = 1 << 29  # likewise; below this the extra launches cost more than they gain
+_LONG = 1024
+
+
+def launch(
+    plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
+) -> None:
+    """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a long one loses its end."""
+    (_, m, k), n = a.shape, b.shape[2]
+    if a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
+        _launch_cublaslt(plan, c, a, b, bias, addend)
+    elif parts := _end_and_rest(n):
+        for part in parts:
+            row, term = bias and bias.narrow(0, *part), addend and addend.narrow(2, *part)
+            launch(plan, c.narrow(2, *part), a, b.narrow(2, *part), row, term)
+    elif parts := _end_and_rest(m):
+        for part in parts:
+            term = addend and addend.narrow(1, *part)
+            launch(plan, c.narrow(1, *part), a.narrow(1, *part), b, bias, term)
+    elif parts := _end_and_rest(k):
+        end, rest = parts  # the end goes first, since rounding it loses little
+        _launch_cublaslt(plan, c, a.narrow(2, *end), b.narrow(1, *end), bias, addend)
+        _launch_cublaslt(plan, c, a.narrow(2, *rest), b.narrow(1, *rest), None, c)
+    else:
+        _launch_cublaslt(plan, c, a, b, bias, addend)
+
+
+def _end_and_rest(size: int) -> list[tuple[int, int]]:
+    """The start and length of each; nothing if the size is better left whole."""
+    end = size % 8
+    return [(size - end, end), (0, size - end)] if end and size > _LONG else []
+
+
+def _launch_cublaslt(
+    plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
+) -> None:
+    # Tensor cores are several times slower on rows that start off a 16-byte boundary, as they do
+    # with an odd vocabulary. Padded copies cost less than that.
+    pads = a.dtype.itemsize == 2 and c.meta.numel * a.shape[2] >= _WORTH_PADDING
+    a, b = _readable(plan, a, pads), _readable(plan, b, pads)
+    result = _padded(plan, c) if pads and not c.rows_aligned else c
+    if addend and not (addend.meta.same_layout(result.meta) and addend.meta.aligned):
+        copy(plan, result, addend)
+        addend = result
+    plan.add(GemmStep(result, a, b, bias and contiguous(plan, bias, c.dtype), addend))
+    if result is not c:
+        copy(plan, c, result)
+
+
+def _padded(plan: Plan, like: Buffer) -> Buffer:
+    count, rows, columns = like.shape
+    pitch = round_up(columns, ALIGNMENT // like.dtype.itemsize)
+    return plan.scratch((count, rows, pitch), like.dtype).narrow(2, 0, columns)
+
+
+def _readable(plan: Plan, x: Buffer, must_align: bool) -> Buffer:
+    """`x`, or a copy of it, with its rows or its columns contiguous."""
+    order = (0, 2, 1) if x.strides[2] != 1 and x.strides[1] == 1 else (0, 1, 2)
+    if leading_dimension(x.meta) and (x.permute(order).rows_aligned or not must_align):
+        return x
+    target = _padded(plan, x.permute(order)).permute(order)
+    copy(plan, target, x)
+    return target

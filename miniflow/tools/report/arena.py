@@ -1,0 +1,34 @@
+"""The arena's blocks, each with the op that fills it and what it is for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from miniflow.lazy.replay.executor import Schedule
+from miniflow.lazy.replay.memory import Block
+from miniflow.tools.report.history import History, Op
+
+
+class Use(NamedTuple):
+    op: Op  # the first to write there; later ones may work in place
+    kind: str  # that op's phase, "saved" for backward, or "workspace"
+
+
+def block_uses(history: History, schedule: Schedule) -> dict[Block, Use]:
+    ops, blocks = history.final, schedule.blocks
+    in_backward = {blocks.of_values.get(x) for op in ops if op.in_backward for x in op.reads}
+    uses = {}
+    for block in blocks.of_values.values():
+        phase = history.phase(op := ops[block.first])
+        uses[block] = Use(op, "saved" if phase == "forward" and block in in_backward else phase)
+    return uses | {block: Use(ops[i], "workspace") for i, block in blocks.of_workspaces.items()}
+
+
+def bytes_in_use(schedule: Schedule) -> list[int]:
+    """While each op runs."""
+    totals = np.zeros(len(schedule.plans), np.int64)
+    for block in schedule.blocks.distinct():
+        totals[block.first : block.last + 1] += block.nbytes
+    return totals.tolist()

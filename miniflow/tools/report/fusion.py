@@ -1,0 +1,74 @@
+"""Sorts a final program's ops into those that stand for several, and those that stayed apart."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from miniflow.tools.report.history import Op, readers
+from miniflow.tools.report.recording import Recording
+from miniflow.tools.report.wording import is_elementwise
+
+
+class Group(NamedTuple):
+    """Ops of which the same is to be said."""
+
+    ops: list[Op]
+    phase: str
+    note: str
+
+    @property
+    def written_bytes(self) -> int:
+        return sum(y.meta.numel * y.meta.dtype.itemsize for op in self.ops for y in op.made)
+
+
+class Fusion(NamedTuple):
+    fused: list[Group]  # noted with the passes that did it, or with where else they are from
+    apart: list[Group]  # elementwise ops, noted with why they are not part of what reads them
+    others: list[Group]
+
+
+def sort_ops(recording: Recording) -> Fusion:
+    history = recording.history
+    users = readers(history.final)
+    fused, apart, others = (defaultdict[tuple[object, ...], list[Op]](list) for _ in range(3))
+    for op in history.final:
+        phase, (parts, passes) = history.phase(op), history.ancestry(op)
+        forward = op.origin.gradient_of
+        if len(parts) > 1:
+            fused[phase, ", ".join(passes), op.expr.name, parts].append(op)
+        elif forward and forward.is_fused and op.expr.name.endswith("_grad"):
+            fused[phase, f"the gradient of {forward.name}", op.expr.name].append(op)
+        elif op.expr.is_fused:
+            fused[phase, "called as a fused op", op.expr.name].append(op)
+        elif is_elementwise(op.expr):
+            its_readers = [reader for value in op.defines for reader in users.get(value, ())]
+            apart[phase, _why_apart(op, its_readers, recording), op.expr.name].append(op)
+        else:
+            others[phase, "", op.expr.name].append(op)
+    return Fusion(
+        *(
+            [Group(ops, str(key[0]), str(key[1])) for key, ops in groups.items()]
+            for groups in (fused, apart, others)
+        )
+    )
+
+
+def _why_apart(op: Op, its_readers: list[Op], recording: Recording) -> str:
+    """An op merges into the first op that reads it: see lazy/passes/elementwise_fusion.py."""
+    if "elementwise_fusion" in recording.disabled:
+        return "elementwise_fusion is off"
+    if not its_readers:
+        is_state = any(value.home for value in op.defines)
+        return "it only updates a tensor" if is_state else "no op reads its result"
+    reader = min(its_readers, key=recording.history.final.index)
+    name = reader.expr.name
+    if not is_elementwise(reader.expr):
+        return f"its first reader, {name}, is not elementwise"
+    if reader.in_backward != op.in_backward:
+        return f"its first reader, {name}, is in another phase"
+    if op.expr.writes:
+        return "it writes in place"
+    if reader.made[0].meta.numel != op.made[0].meta.numel:
+        return f"its first reader, {name}, has another number of elements"
+    return f"a layout, a write, a checkpoint or the size of a kernel keeps it from {name}"
