@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import is_resnet, make_batch, resnet50, transformer
+from benchmarks.models import gpt
+from benchmarks.workloads import architecture, is_resnet, make_batch, make_model
 
 CONTENDERS = {
     "miniflow-graph": "nn.Graph on the plain model code",
@@ -27,21 +28,19 @@ CONTENDERS = {
     "torch-compile": "the same under torch.compile",
     "torch-replay": "compiled, then the whole step in one CUDA graph",
 }
+GPT_OPTIONS = {"fused": {"fused": True}, "checkpoint": {"checkpointed": True}}
 Step = Callable[[], Any]
 
 
 def takes_part(contender: str, workload: str) -> bool:
-    """ResNet-50 is written in the plain way only."""
-    return not (is_resnet(workload) and contender in ("miniflow-fused", "miniflow-checkpoint"))
+    """The other architectures are written in the plain way only."""
+    return architecture(workload) is gpt or contender.split("-")[1] not in GPT_OPTIONS
 
 
 def set_up(fw: Any, workload: str, device: str, mode: str) -> tuple[Any, list[Any]]:
     """The model and a batch, with the same weights and data whatever the framework."""
     rng = np.random.default_rng(0)
-    if is_resnet(workload):
-        model = resnet50(fw)
-    else:
-        model = transformer(fw, workload, fused=mode == "fused", checkpointed=mode == "checkpoint")
+    model = make_model(fw, workload, **GPT_OPTIONS.get(mode, {}))
     batch = make_batch(workload, rng)
     with fw.no_grad():
         for name, p in sorted(model.named_parameters(), key=lambda item: item[0]):
@@ -50,17 +49,19 @@ def set_up(fw: Any, workload: str, device: str, mode: str) -> tuple[Any, list[An
     return model.to(device), [fw.tensor(each).to(device) for each in batch]
 
 
-def make_step(fw: Any, mode: str, model: Any, batch: list[Any]) -> tuple[Step, list[float]]:
+def make_step(
+    fw: Any, workload: str, mode: str, model: Any, batch: list[Any]
+) -> tuple[Step, list[float]]:
     """The step function, and the losses of any steps taken to build it."""
-    is_torch, has_images = fw.__name__ == "torch", batch[0].is_floating_point()
+    is_torch = fw.__name__ == "torch"
     options = {"fused": True} if is_torch else {}
-    if has_images:
-        fw.backends.cudnn.benchmark = True
+    fw.backends.cudnn.benchmark = True
+    if is_resnet(workload):
         optimizer = fw.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, **options)
     else:
         options |= {"capturable": mode == "replay"} if is_torch else {}
         optimizer = fw.optim.AdamW(model.parameters(), lr=3e-4, weight_decay=0.1, **options)
-    is_mixed = batch[0].is_cuda and not has_images
+    is_mixed = batch[0].is_cuda and not is_resnet(workload)
     forward = fw.compile(model) if mode in ("compile", "replay") else model
 
     def loss_and_gradients(*batch: Any) -> Any:
@@ -107,7 +108,7 @@ def serve(workload: str, contender: str, device: str) -> None:
     fw = importlib.import_module(package)
     model, batch = set_up(fw, workload, device, mode)
     start = time.perf_counter()
-    step, losses = make_step(fw, mode, model, batch)
+    step, losses = make_step(fw, workload, mode, model, batch)
     losses.append(step().item())
     first = time.perf_counter() - start
     losses += [step().item() for _ in range(10 - len(losses))]
@@ -116,7 +117,7 @@ def serve(workload: str, contender: str, device: str) -> None:
         if device == "cuda"
         else 1024 * resource.getrusage(0).ru_maxrss
     )
-    report = {"first_s": first, "peak_mb": peak >> 20, "losses": [losses[0], losses[9]]}
+    report = {"first_s": first, "peak_mb": peak >> 20, "losses": losses}
     print(json.dumps(report), flush=True)
     count = 10 if device == "cuda" else 2
     for _ in sys.stdin:

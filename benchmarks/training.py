@@ -17,13 +17,19 @@ from typing import Any
 
 import miniflow as flow
 from benchmarks.contender import CONTENDERS, takes_part
-from benchmarks.workloads import is_resnet, matmul_flops
+from benchmarks.models import vit
+from benchmarks.workloads import ARCHITECTURES, architecture, is_resnet, matmul_flops
 
 LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 3e-2}
 WORKLOADS = {
-    "cpu": ["gpt-nano", "rope-small", "rope-odd", "resnet50-b4"],
+    "cpu": [
+        *("gpt-nano", "rope-small", "rope-odd"),
+        *(f"{name}-small" for name in ARCHITECTURES),
+        "resnet50-b4",
+    ],
     "cuda": [
         *("gpt-nano", "gpt-baby", "rope-base", "gpt2-124m", "gpt-odd", "rope-odd"),
+        *(f"{name}-base" for name in ARCHITECTURES),
         *(f"resnet50-b{batch}" for batch in (1, 2, 4, 8, 16)),
     ],
 }
@@ -66,6 +72,17 @@ def floor_ms(workload: str, device: str, peak: float) -> float:
     return 1e3 * matmul_flops(workload) / (share * peak)
 
 
+def steady_steps(workload: str, device: str) -> int:
+    """The step whose loss is compared, besides the first.
+
+    The image models soon blow rounding errors up: after ten steps of the ViT in bfloat16, PyTorch's
+    own modes differ by 0.06.
+    """
+    if architecture(workload) is vit and device == "cuda":
+        return 3
+    return 1 if is_resnet(workload) else 10
+
+
 def race(workload: str, contenders: list[Contender], device: str, seconds: float) -> dict[str, Row]:
     running = [contender for contender in contenders if "failed" not in contender.row]
     deadline = time.perf_counter() + seconds
@@ -73,12 +90,12 @@ def race(workload: str, contenders: list[Contender], device: str, seconds: float
         for contender in running:
             contender.time_a_round()
     rows = {contender.name: contender.row for contender in contenders}
-    reference = rows.get("torch-eager", running[-1].row if running else {})
-    # The losses after 1 step and after 10. In ResNet-50, ten steps blow rounding errors up.
-    compared = 1 if is_resnet(workload) else 2
+    healthy = {contender.name: contender.row for contender in running}
+    reference = healthy.get("torch-eager") or (running[-1].row if running else {})
     for contender in running:
-        pairs = zip(contender.row["losses"][:compared], reference.get("losses", ()))
-        if not all(abs(ours - theirs) <= LOSS_TOLERANCE[device] for ours, theirs in pairs):
+        gaps = [abs(a - b) for a, b in zip(contender.row["losses"], reference["losses"])]
+        compared = gaps[0], gaps[steady_steps(workload, device) - 1]
+        if not all(gap <= LOSS_TOLERANCE[device] for gap in compared):
             contender.row["failed"] = True
     return rows
 
@@ -96,7 +113,7 @@ def show(workload: str, rows: dict[str, Row], floor: float) -> None:
             row["relative_speed"] = {peer: rows[peer]["ms"] / row["ms"] for peer in peers}
         print(
             f"  {name:<20}{row['ms']:>9.3f}{row['share_of_floor']:>10.0%}{row['peak_mb']:>9}"
-            f"{row['first_s']:>9.1f}{row['losses'][1]:>9.4f}"
+            f"{row['first_s']:>9.1f}{row['losses'][-1]:>9.4f}"
             + "".join(f"{ratio:>12.2f}" for ratio in row.get("relative_speed", {}).values()),
             flush=True,
         )
@@ -108,7 +125,9 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--device", default="cuda" if flow.cuda.is_available() else "cpu")
     parser.add_argument(
-        "--workloads", nargs="+", help="names, resnet50-bN, or seven comma-separated sizes"
+        "--workloads",
+        nargs="+",
+        help="names, resnet50-bN, or [ARCHITECTURE=] and seven comma-separated sizes",
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--seconds", type=float, default=10, help="of timing, for each workload")

@@ -19,5 +19,5 @@ from miniflow.ops.fused.norm import layer_norm as layer_norm
 from miniflow.ops.fused.norm import layer_norm_affine as layer_norm_affine
 from miniflow.ops.fused.norm import rms_norm as rms_norm
 from miniflow.ops.fused.scaled_dot_product import scaled_dot_product_attention as scaled_dot_product_attention
-from miniflow.ops.fused.norm import skip_layer_norm as skip_layer_norm
-from miniflow.ops.fused.norm import skip_rms_norm as skip_rms_norm
+from miniflow.ops.fused.skip_norm import skip_layer_norm as skip_layer_norm
+from miniflow.ops.fused.skip_norm import skip_rms_norm as skip_rms_norm

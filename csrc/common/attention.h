@@ -1,9 +1,10 @@
 // Attention's parameters, and the two rules that both devices share: which rows make up a
 // sequence, and which probabilities dropout keeps.
 #pragma once
+#include "common/block_map.h"
 #include "common/philox.h"
 
-// In the order of MASK_TYPES in miniflow/primitives/attention.py.
+// In the order of MASK_TYPES in miniflow/primitives/attention/problem.py.
 enum MaskType : i64 { kNoMask, kCausalFromTopLeft, kCausalFromBottomRight };
 
 // A [batch, row, head, column] tensor, with strides in elements. An axis that broadcasts has
@@ -21,13 +22,15 @@ struct AttentionParams {
   AttentionTensor k;
   AttentionTensor v;
   AttentionTensor out;
-  // Each query's log-sum-exp, in the compute type; -inf if it sees nothing. With a bias it stays in
-  // two parts, the largest score and the total of exp(score - largest): added to a score of -1e9,
-  // the total's logarithm would be rounded away.
+  // Each query's log-sum-exp, in the compute type and in a form that only the device's own kernels
+  // read; -inf if it sees nothing. With a bias it has a second part: added to a score of -1e9, the
+  // logarithm of the weights' total would be rounded away.
   AttentionTensor lse;
-  AttentionTensor bias;  // rows are a sequence's queries, and columns its keys; may be null
+  AttentionTensor bias;   // rows are a sequence's queries, and columns its keys; may be null
+  BlockMap mask;          // of the bias, or of a boolean mask; may be null
+  AttentionTensor sinks;  // one more score for each query, in the compute type; may be null
   i64 dtype;
-  i64 bias_dtype;  // kBool means attend where true
+  i64 bias_dtype;
   i64 batch;
   i64 heads;
   i64 key_heads;
@@ -42,7 +45,9 @@ struct AttentionParams {
   i64 key_rows;
   i64 mask_type;
   Scalar diagonal_offset;
+  Scalar window;  // zero for none
   Scalar scale;
+  Scalar cap;        // zero for none
   Scalar dropout_p;  // zero for none
   Scalar dropout_key;
   Fault bad_start;
@@ -56,7 +61,19 @@ struct AttentionGradParams {
   AttentionTensor dq;
   AttentionTensor dk;
   AttentionTensor dv;
-  AttentionTensor dbias;  // may be null; zeros in the compute type, to be added to
+  AttentionTensor dbias;   // may be null; zeros in the compute type, to be added to
+  AttentionTensor dsinks;  // may be null; each query's share, in the compute type
+};
+
+struct BlockMapParams {
+  AttentionTensor bias;
+  BlockMap map;
+  i64 dtype;  // kBool means attend where true
+  i64 batch;  // these four are the sizes of the bias
+  i64 heads;
+  i64 queries;
+  i64 keys;
+  i64 is_only_mask;  // or a query's near keys might be hidden in some other way
 };
 
 MF_INLINE i64 offset_of(const AttentionTensor& x, i64 batch, i64 row, i64 head) {
@@ -66,18 +83,22 @@ MF_INLINE i64 offset_of(const AttentionTensor& x, i64 batch, i64 row, i64 head) 
 struct AttentionSequence {
   i64 first_query, queries;
   i64 first_key, keys;
-  i64 diagonal;  // query i sees key j when j <= i + diagonal, both counted within the sequence
+  // Query i sees the band of keys from i + earliest to i + diagonal, counted within the sequence.
+  i64 earliest, diagonal;
 };
 
-MF_INLINE i64 diagonal_of(const AttentionParams& p, i64 queries, i64 keys) {
-  const i64 offset = integer_of(p.diagonal_offset), most = queries + keys;
-  const i64 corner = p.mask_type == kCausalFromBottomRight ? keys - queries : 0;
-  return corner + (p.mask_type == kNoMask || offset > most ? most : offset);
+MF_INLINE AttentionSequence with_band(const AttentionParams& p, AttentionSequence s) {
+  const i64 offset = integer_of(p.diagonal_offset), window = integer_of(p.window);
+  const i64 most = s.queries + s.keys, reach = window && window < most ? window - 1 : most;
+  const i64 corner = p.mask_type == kCausalFromBottomRight ? s.keys - s.queries : 0;
+  s.earliest = corner - reach;
+  s.diagonal = corner + (p.mask_type == kNoMask || offset > reach ? reach : offset);
+  return s;
 }
 
 // A sequence whose starts or length are bad is reported, and comes back empty.
 MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
-  AttentionSequence s = {0, p.queries, 0, p.keys, 0};
+  AttentionSequence s = {0, p.queries, 0, p.keys};
   if (p.query_starts) {
     s.first_query = p.query_starts[batch];
     s.first_key = p.key_starts[batch];
@@ -99,8 +120,7 @@ MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
     }
     s.keys = length;
   }
-  s.diagonal = diagonal_of(p, s.queries, s.keys);
-  return s;
+  return with_band(p, s);
 }
 
 // Dropout. One Philox block decides 16 probabilities: those of the queries {0, 1, 8, 9} + 2a and

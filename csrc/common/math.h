@@ -25,6 +25,7 @@ MF_INLINE T minimum(T a, T b) {
 }
 
 MF_INLINE double exp(double x) { return ::exp(x); }
+MF_INLINE double fast_exp(double x) { return ::exp(x); }
 MF_INLINE double log(double x) { return ::log(x); }
 MF_INLINE double expm1(double x) { return ::expm1(x); }
 MF_INLINE double log1p(double x) { return ::log1p(x); }
@@ -44,6 +45,12 @@ MF_INLINE float erfinv(float x) { return erfinvf(x); }
 MF_INLINE double erfinv(double x) { return ::erfinv(x); }
 MF_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
+// The special function unit's exponential: two instructions, and within 1e-5 where it matters.
+MF_INLINE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
 #else
 
 // Results below 2e-38 are zero: subnormals are slow in every later op. A loop over this waits on
@@ -59,6 +66,8 @@ MF_INLINE float exp(float x) {
   const float scaled = y * bit_cast<float>(bit_cast<u32>(shifted) << 23);
   return x < -87.0f ? 0.0f : x > 89.0f ? INFINITY : scaled;
 }
+
+MF_INLINE float fast_exp(float x) { return exp(x); }
 
 MF_INLINE float log(float x) {
   const bool tiny = x < 0x1p-126f;

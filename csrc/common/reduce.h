@@ -35,6 +35,12 @@ MF_INLINE T highest() {
   }
 }
 
+// Where a running maximum starts. Being finite, it never leads to -inf minus -inf.
+template <class T>
+MF_INLINE T lowest_finite() {
+  return is_same<T, double> ? T(-1.7976931348623157e308) : T(-3.40282347e38f);
+}
+
 #ifdef __CUDACC_RTC__
 #define MF_MEMBER static __device__ __forceinline__
 #else
@@ -56,6 +62,8 @@ MF_INLINE T highest() {
 MF_REDUCER(ReduceSum, 0, a + b)
 MF_REDUCER(ReduceProd, 1, a* b)
 MF_REDUCER(ReduceMax, lowest<T>(), math::maximum(a, b))
+// The maximum to subtract in a softmax. It passes over NaNs, which the exponentials then show.
+MF_REDUCER(ReducePeak, lowest_finite<T>(), fmax(a, b))
 MF_REDUCER(ReduceMin, highest<T>(), math::minimum(a, b))
 
 // Whether `a` is the extreme that Reducer found: a NaN counts, since the extreme keeps NaNs.

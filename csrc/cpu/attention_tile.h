@@ -11,9 +11,9 @@ namespace MF_ISA::tiles {
 
 using namespace matrix;
 
-// Both are multiples of 16, the side of a square of dropout's bits.
-constexpr i64 kMaxTileQueries = 64, kTileKeys = 128;
-constexpr i64 kMaxColumns = 256;  // MAX_HEAD_SIZE in miniflow/primitives/attention.py
+// Tiles begin at multiples of the side of a square of dropout's bits.
+constexpr i64 kSquare = 16, kMaxTileQueries = kMaskBlock, kTileKeys = 128;
+constexpr i64 kMaxColumns = 256;  // MAX_HEAD_SIZE in miniflow/primitives/attention/problem.py
 
 template <class T>
 constexpr T kHidden = -INFINITY;
@@ -74,6 +74,7 @@ struct Head {
   i64 batch, head;
 
   i64 key_head() const { return head / (p.heads / p.key_heads); }
+  i64 first_seen_by(i64 query) const { return std::max<i64>(query + sequence.earliest, 0); }
   i64 keys_seen_by(i64 query) const {
     return std::clamp<i64>(query + sequence.diagonal + 1, 0, sequence.keys);
   }
@@ -97,20 +98,23 @@ struct Head {
     if (p.bias.data) lse<T>(query, 1) = total;
   }
 
-  // What the bias adds to one query's scores for `count` keys. A boolean one adds 0 or kHidden.
+  template <class T>
+  T sink() const {
+    return p.sinks.data ? query_rows(p.sinks, 0).as<T>()(0, 0) : kHidden<T>;
+  }
   template <class T>
   void read_bias(T* row, i64 query, i64 key, i64 count) const {
     const Stored bias = rows(p.bias, p.bias_dtype, query, head);
     gather_row(row, bias.data, bias.dtype, bias.index(0, key), count, bias.column_stride);
-    if (p.bias_dtype != kBool) return;
-    for (i64 j = 0; j < count; ++j) row[j] = row[j] ? 0 : kHidden<T>;
   }
 
-  template <class T>
-  bool hides(i64 query, i64 key) const {
-    T bias = 0;
-    if (p.bias.data) read_bias(&bias, query, key, 1);
-    return key >= keys_seen_by(query) || bias == kHidden<T>;
+  u8 kind_at(i64 query, i64 key) const {
+    return p.mask.kinds ? p.mask.kinds[block_at(p.mask, batch, head, query, key)] : u8(kSomeSeen);
+  }
+  // A word for each key from this one to the end of its block, with a bit for each query.
+  const u64* bits_at(i64 query, i64 key) const {
+    const i64 block = block_at(p.mask, batch, head, query, key);
+    return static_cast<const u64*>(p.mask.bits) + block * kMaskBlock + key % kMaskBlock;
   }
 };
 
@@ -155,10 +159,18 @@ class NextTask {
   int count_ = 0, done_ = 0;
 };
 
-// Not a plain sum, since a hidden key's score may be NaN.
-template <class Values, class Hidden>
-MF_INLINE Values biased(Values score, Values bias, Hidden hidden) {
-  return bias == hidden ? bias : score + bias;
+// Caps scores, and notes the slopes if there is a place for them.
+template <class T>
+void apply_cap(T* scores, i64 count, T cap, T* slopes = nullptr) {
+  const T inverse = 1 / cap;
+#pragma omp simd
+  for (i64 i = 0; i < count; ++i) scores[i] = math::tanh(scores[i] * inverse);
+  for (i64 i = 0; slopes && i < count; ++i) slopes[i] = 1 - scores[i] * scores[i];
+  for (i64 i = 0; i < count; ++i) scores[i] *= cap;
+}
+
+MF_INLINE u64 bits_before(i64 count) {
+  return count <= 0 ? 0 : count >= 64 ? ~0ull : (1ull << count) - 1;
 }
 
 // A key head's first `count` keys, times the scale, and its values, copied into dense rows. In
@@ -186,13 +198,44 @@ struct Tile {
   const KeysAndValues<T>& packed;
   NextTask* next_task;  // may be null
   i64 first_query, queries;
-  i64 first_key = 0, keys = 0;
+  i64 first_key = head.first_seen_by(first_query) / kSquare * kSquare, keys = 0;
+  i64 count = 0;  // of the tiles so far, this one included
+  u8 kind = 0;
 
-  // Moves on to the next block of keys that any of the queries may see.
+  // Moves on to the next run of keys that any of the queries may see.
   bool advance() {
-    first_key += keys;
-    keys = std::min(kTileKeys, head.keys_seen_by(first_query + queries - 1) - first_key);
+    const i64 end = head.keys_seen_by(first_query + queries - 1);
+    first_key += keys, keys = 0, kind = 0;
+    while (first_key + keys < end && keys < kTileKeys) {
+      const u8 next = kind_of_square(first_key + keys);
+      if (next & kSomeSeen) {
+        kind |= next, keys = std::min(keys + kSquare, end - first_key);
+      } else if (keys == 0) {
+        first_key += kSquare;
+      } else {
+        break;
+      }
+    }
+    count += keys > 0;
     return keys > 0;
+  }
+
+  u8 kind_of_square(i64 key) const {
+    const u8 of_block = head.kind_at(first_query, key);
+    if (!(of_block & kSomeSeen && of_block & kSomeHidden)) return of_block;
+    const u64* bits = head.bits_at(first_query, key);
+    u64 any = 0;
+    for (i64 j = 0; j < kSquare; ++j) any |= bits[j];
+    return any >> first_query % kMaskBlock & bits_before(queries) ? of_block : u8(kSomeHidden);
+  }
+
+  // A bit for each of the queries that see the tile's key j.
+  u64 seeing(i64 j) const {
+    const AttentionSequence& s = head.sequence;
+    const i64 distance = first_key + j - first_query;
+    const u64 band = bits_before(distance - s.earliest + 1) & ~bits_before(distance - s.diagonal);
+    if (!(kind & kSomeHidden)) return band;
+    return band & *head.bits_at(first_query, first_key + j) >> first_query % kMaskBlock;
   }
 
   void multiply(Product<T> product, i64 rows, i64 columns, i64 depth) const {
@@ -201,17 +244,33 @@ struct Tile {
   }
 
   // scores(key, query), or kHidden. `q` is transposed, and `spare` has room for two tiles.
-  void score(Block<T> scores, Block<T> q, T* spare) const {
+  void score(Block<T> scores, Block<T> q, T* spare, T* slopes = nullptr) const {
     multiply({scores, packed.keys.from(first_key, 0), q}, keys, queries, head.p.head_size);
-    if (head.p.bias.data) add_bias(scores, spare);
-    Vector<T> lane;
-    for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
-    const i64 seen_by_all = first_query + head.sequence.diagonal + 1 - first_key;
-    for (i64 j = std::max<i64>(seen_by_all, 0); j < keys; ++j) {
-      const i64 blind = j - seen_by_all + 1;  // this many queries come too early to see key j
-      for (i64 i = 0; i < blind; i += kLanes<T>) {
-        T* at = scores.row(j) + i;
-        store(at, lane < T(blind - i) ? splat(kHidden<T>) : load(at));
+    if (const T cap = real_of(head.p.cap)) {
+      for (i64 at = 0; at < keys * scores.row_stride; at += scores.row_stride) {
+        apply_cap(scores.data + at, padded<T>(queries), cap, slopes ? slopes + at : nullptr);
+      }
+      if (slopes) hide({slopes, scores.row_stride}, 0);
+    }
+    if (kind & kSomeAdded) add_bias(scores, spare);
+    hide(scores, kHidden<T>);
+  }
+
+  void hide(Block<T> x, T value) const {
+    using Flags = decltype(Vector<T>{} == 0);
+    Flags lane_bits;
+    for (int i = 0; i < kLanes<T>; ++i) lane_bits[i] = 1 << i;
+    const u64 all = bits_before(queries);
+    for (i64 first = 0; first < keys; first += kSquare) {
+      const i64 end = std::min(first + kSquare, keys);
+      const bool is_whole = !(head.kind_at(first_query, first_key + first) & kSomeHidden);
+      if (is_whole && !(all & ~(seeing(first) & seeing(end - 1)))) continue;
+      for (i64 j = first; j < end; ++j) {
+        const u64 hidden = all & ~seeing(j);
+        for (i64 i = 0; i < queries && hidden >> i; i += kLanes<T>) {
+          T* at = x.row(j) + i;
+          store(at, (lane_bits & int(hidden >> i)) != 0 ? splat(value) : load(at));
+        }
       }
     }
   }
@@ -223,16 +282,15 @@ struct Tile {
     copy(bias, rows.transposed(), keys, padded<T>(queries));
     for (i64 j = 0; j < keys; ++j) {
       for (i64 i = 0; i < queries; i += kLanes<T>) {
-        T* at = scores.row(j) + i;
-        store(at, biased(load(at), load(bias.row(j) + i), kHidden<T>));
+        store(scores.row(j) + i, load(scores.row(j) + i) + load(bias.row(j) + i));
       }
     }
   }
 
   // factors(key, query): what dropout multiplies each weight by.
   void draw_dropout(Block<T> factors) const {
-    for (i64 j = 0; j < keys; j += 16) {
-      for (i64 i = 0; i < queries; i += 16) {
+    for (i64 j = 0; j < keys; j += kSquare) {
+      for (i64 i = 0; i < queries; i += kSquare) {
         draw_square(factors.from(j, i), first_query + i, first_key + j);
       }
     }
@@ -271,14 +329,14 @@ struct Tile {
   void add_weighted(Block<T> sums, Block<T> x, i64 columns, Block<T> weights) const {
     x = x.from(first_key, 0);
     if (packed.finite) {
-      const Block<T> addend = first_key ? sums : Block<T>{};
+      const Block<T> addend = count > 1 ? sums : Block<T>{};
       return multiply({sums, x.transposed(), weights, addend}, columns, queries, keys);
     }
     // A weight of zero does not keep out a NaN or an infinity, so hidden keys must be skipped.
-    if (!first_key) std::fill(sums.row(0), sums.row(columns), 0);
+    if (count == 1) std::fill(sums.row(0), sums.row(columns), 0);
     for (i64 j = 0; j < keys; ++j) {
       for (i64 i = 0; i < queries; ++i) {
-        if (head.hides<T>(first_query + i, first_key + j)) continue;
+        if (!(seeing(j) >> i & 1)) continue;
         for (i64 c = 0; c < columns; ++c) sums(c, i) += x(j, c) * weights(j, i);
       }
     }

@@ -1,5 +1,6 @@
 // Helpers for kernels that work row by row.
 #pragma once
+#include "common/reduce.h"
 #include "common/rowwise.h"
 #include "cpu/kernel.h"
 
@@ -91,19 +92,33 @@ MF_INLINE T sum_over(i64 width, const Term& term) {
   return T(total);
 }
 
+template <class Reducer, class T>
+T reduce_run(const T* x, i64 count) {
+  constexpr int kLanes = 2 * kVectorBytes / sizeof(T);
+  T lanes[kLanes], total = Reducer::template identity<T>();
+  i64 i = 0;
+  if (count >= kLanes) {
+    std::copy_n(x, kLanes, lanes);
+    for (i = kLanes; i + kLanes <= count; i += kLanes) {
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) {
+        lanes[lane] = Reducer::combine(lanes[lane], x[i + lane]);
+      }
+    }
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int k = 0; k < half; ++k) lanes[k] = Reducer::combine(lanes[k], lanes[k + half]);
+    }
+    total = lanes[0];
+  }
+  for (; i < count; ++i) total = Reducer::combine(total, x[i]);
+  return total;
+}
+
 // Passes over NaNs, which the sum of exponentials then shows.
 template <class T>
 MF_INLINE T largest_of(const T* x, i64 width) {
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   return combine_over(0, width, lowest_finite<T>(), larger, [&](auto at) { return at(x); });
-}
-
-// Sets powers = exp(x - largest), and returns their sum. `powers` may be `x`.
-template <class T>
-MF_INLINE T exponentiate(T* powers, const T* x, T largest, i64 width) {
-#pragma omp simd
-  for (i64 i = 0; i < width; ++i) powers[i] = math::exp(x[i] - largest);
-  return sum_over<T>(width, [&](auto at) { return at(powers); });
 }
 
 }  // namespace MF_ISA::rowwise

@@ -12,6 +12,9 @@
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffff;
 
+template <class T>
+constexpr bool is_half = is_same<T, bf16> || is_same<T, f16>;
+
 // N elements that move in accesses of up to 16 bytes. Their address must be aligned to match.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -42,7 +45,7 @@ MF_INLINE u32 round_pair(float low, float high) {
 
 template <class To, class From, int N>
 MF_INLINE Pack<To, N> convert_pack(const Pack<From, N>& from) {
-  if constexpr ((is_same<To, bf16> || is_same<To, f16>) && is_same<From, float> && N % 2 == 0) {
+  if constexpr (is_half<To> && is_same<From, float> && N % 2 == 0) {
     Pack<u32, N / 2> pairs;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i)
@@ -54,6 +57,11 @@ MF_INLINE Pack<To, N> convert_pack(const Pack<From, N>& from) {
     for (int i = 0; i < N; ++i) to.at[i] = convert<To>(from.at[i]);
     return to;
   }
+}
+
+MF_INLINE char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
 }
 
 struct Sum {

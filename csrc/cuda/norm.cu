@@ -49,35 +49,16 @@ struct Share {
       if (has(pack)) store_rounded(row + column(pack), values);
     }
   }
-
-  template <class T>
-  MF_INLINE void drop(T (&values)[kCount], const NormDropout& dropout, i64 row) const {
-    const u64 key = integer_of(dropout.key);
-    const float probability = real_of(dropout.probability);
-    const T scale = real_of(dropout.scale);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      // Packs of whole blocks let the compiler merge the four calls that share one.
-      const u64 first = row * width + column(i / N), position = first + i % N;
-      const RandomBlock bits = philox(key, N % 4 ? position / 4 : first / 4 + i % N / 4);
-      const int word = N % 4 ? position % 4 : i % 4;
-      const u32 low = word % 2 ? bits.word[1] : bits.word[0];
-      const u32 high = word % 2 ? bits.word[3] : bits.word[2];
-      values[i] *= uniform_of(word < 2 ? low : high) >= probability ? scale : 0;
-    }
-  }
 };
 
-template <class T, class X, class Gamma, class Beta, class Bias, class Skip, class Y, class Total,
-          bool CENTERED, bool DROPOUT, int N, int PACKS, int LANES, int TEAMS>
+template <class T, class X, class Gamma, class Beta, class Y, bool CENTERED, int N, int PACKS,
+          int LANES, int TEAMS>
 __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) p) {
   constexpr int kCount = N * PACKS;
   Team<LANES, TEAMS> team;
   const i64 row = team.first_row();
   const Share<N, PACKS, LANES> share{team.lane, row < p.rows ? int(p.width) : 0};
   const auto x = share.template load<X>(p.x, row);
-  const auto skip = share.template load<Skip>(p.skip, row);
-  const auto bias = share.template load<Bias>(p.bias, 0);
   // Loading gamma and beta early hides their latency, but costs registers. Rows that are all 16-bit
   // need those for more threads, to keep enough bytes in flight.
   constexpr bool kEarly = N < 8;
@@ -88,30 +69,20 @@ __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) 
   };
   if (kEarly) load_affine();
 
-  T total[kCount];
-  MF_FOR_EACH(i, kCount) total[i] = x[i];
-  if constexpr (is_given<Bias>) MF_FOR_EACH(i, kCount) total[i] += bias[i];
-  if constexpr (DROPOUT) share.drop(total, p.dropout, row);
-  if constexpr (is_given<Skip>) {
-    const T alpha = real_of(p.alpha);
-    MF_FOR_EACH(i, kCount) total[i] += alpha * skip[i];
-  }
-  if constexpr (is_given<Total>) {
-    share.store(row_of<Total>(p.total, row), [&](int i) { return total[i]; });
-    MF_FOR_EACH(i, kCount) total[i] = convert<T>(convert<Total>(total[i]));
-  }
+  T value[kCount];
+  MF_FOR_EACH(i, kCount) value[i] = x[i];
 
   // The variance comes from the distances to a first estimate of the mean, which they also correct.
   const T portion = T(1) / int(p.width);
   T mean = 0;
   if constexpr (CENTERED) {
-    MF_FOR_EACH(i, kCount) mean += total[i];
+    MF_FOR_EACH(i, kCount) mean += value[i];
     mean = team.sum(mean) * portion;
   }
   Pack<T, CENTERED ? 2 : 1> sums = {};
   MF_FOR_EACH(i, kCount) {
-    if constexpr (CENTERED) sums.at[1] += total[i] = share.has(i / N) ? total[i] - mean : 0;
-    sums.at[0] += total[i] * total[i];
+    if constexpr (CENTERED) sums.at[1] += value[i] = share.has(i / N) ? value[i] - mean : 0;
+    sums.at[0] += value[i] * value[i];
   }
   sums = team.reduce(sums, Sum());
   const T drift = CENTERED ? sums.at[CENTERED] * portion : 0;
@@ -124,7 +95,7 @@ __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) 
 
   if (!kEarly) load_affine();
   share.store(row_of<Y>(p.y, row), [&](int i) {
-    T y = (total[i] - drift) * inv_std;
+    T y = (value[i] - drift) * inv_std;
     if constexpr (is_given<Gamma>) y *= gamma[i];
     if constexpr (is_given<Beta>) y += beta[i];
     return y;
@@ -137,9 +108,8 @@ MF_INLINE void leave_sums(const T (&sums)[N * PACKS], const Share<N, PACKS, LANE
                           const NormSumsParams& p, int which) {
   T* partial = static_cast<T*>(p.partials) + (which * p.pieces + blockIdx.x) * p.width;
   if constexpr (TEAMS == 1) return share.store(partial, [&](int i) { return sums[i]; });
-  extern __shared__ __align__(16) char memory[];
-  T* of_teams = reinterpret_cast<T*>(memory);  // [TEAMS, width]
-  __syncthreads();                             // the last call may still be reading it
+  T* of_teams = reinterpret_cast<T*>(dynamic_shared());  // [TEAMS, width]
+  __syncthreads();                                       // the last call may still be reading it
   share.store(of_teams + threadIdx.x / LANES * share.width, [&](int i) { return sums[i]; });
   __syncthreads();
 #pragma unroll 1
@@ -152,14 +122,14 @@ MF_INLINE void leave_sums(const T (&sums)[N * PACKS], const Share<N, PACKS, LANE
 
 // A block for each multiprocessor. A team takes many rows, and keeps its column sums in registers.
 // Bit k of SUMS asks for the k-th of them.
-template <class T, class DY, class DTotal, class Total, class Gamma, class DX, class DSkip,
-          int SUMS, bool DROPOUT, int N, int PACKS, int LANES, int TEAMS>
+template <class T, class DY, class X, class Gamma, class DX, int SUMS, int N, int PACKS, int LANES,
+          int TEAMS>
 __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(NormGradParams) p) {
   constexpr int kCount = N * PACKS;
   Team<LANES, TEAMS> team;
   const Share<N, PACKS, LANES> whole{team.lane, int(p.width)};
   const auto gamma = whole.template load<Gamma>(p.gamma, 0);
-  const T portion = T(1) / int(p.width), alpha = real_of(p.alpha);
+  const T portion = T(1) / int(p.width);
   T sums[kNormSums][kCount] = {};
   const i64 step = i64(gridDim.x) * TEAMS;
 
@@ -168,16 +138,15 @@ __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(Norm
     const bool exists = row < p.rows;
     const Share<N, PACKS, LANES> share{team.lane, exists ? int(p.width) : 0};
     const auto dy = share.template load<DY>(p.dy, row);
-    const auto total = share.template load<Total>(p.total, row);
-    const auto d_total = share.template load<DTotal>(p.d_total, row);
+    const auto x = share.template load<X>(p.x, row);
     const T mean = exists && p.mean ? static_cast<const T*>(p.mean)[row] : 0;
     const T inv_std = exists ? static_cast<const T*>(p.inv_std)[row] : 0;
 
-    // With u = dy gamma, the gradient of the total is inv_std (u - E[u] - normal E[u normal]).
+    // With u = dy gamma, the gradient of x is inv_std (u - E[u] - normal E[u normal]).
     T d[kCount], normal[kCount];
     Pack<T, 2> moments = {};
     MF_FOR_EACH(i, kCount) {
-      d[i] = dy[i], normal[i] = (total[i] - mean) * inv_std;
+      d[i] = dy[i], normal[i] = (x[i] - mean) * inv_std;
       sums[0][i] += d[i] * normal[i];
       sums[1][i] += d[i];
       if constexpr (is_given<Gamma>) d[i] *= gamma[i];
@@ -188,13 +157,7 @@ __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(Norm
     const T level = p.mean ? moments.at[0] * portion : 0, slope = moments.at[1] * portion;
     MF_FOR_EACH(i, kCount) d[i] = inv_std * (d[i] - level - normal[i] * slope);
 
-    if constexpr (is_given<DTotal>) MF_FOR_EACH(i, kCount) d[i] += d_total[i];
-    if constexpr (is_given<DSkip>) {
-      share.store(row_of<DSkip>(p.d_skip, row), [&](int i) { return alpha * d[i]; });
-    }
-    if constexpr (DROPOUT) share.drop(d, p.dropout, row);
     if constexpr (is_given<DX>) share.store(row_of<DX>(p.dx, row), [&](int i) { return d[i]; });
-    MF_FOR_EACH(i, kCount) sums[2][i] += d[i];
   }
   MF_FOR_EACH(which, kNormSums) {
     if (SUMS >> which & 1) leave_sums<TEAMS>(sums[which], whole, p.sums, which);

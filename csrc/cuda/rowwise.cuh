@@ -90,7 +90,7 @@ MF_INLINE void write_element(T value, const StridedRows& to, i64 row, i64 column
 template <class T, int N>
 struct Loaded {
   static constexpr int kCount = N;
-  static constexpr bool kPaired = sizeof(T) == 2 && N > 1;
+  static constexpr bool kPaired = is_half<T> && N > 1;
   union {
     Pack<T, N> elements;
     Pack<u32, kPaired ? N / 2 : 1> pairs;
@@ -104,11 +104,11 @@ struct Loaded {
     }
   }
 
-  MF_INLINE void store(T* to) const {
+  MF_INLINE void assign(const Pack<T, N>& from) {
     if constexpr (kPaired) {
-      store_pack(to, 0, pairs);
+      MF_FOR_EACH(i, N / 2) pairs.at[i] = from.at[2 * i].bits | u32(from.at[2 * i + 1].bits) << 16;
     } else {
-      store_pack(to, 0, elements);
+      elements = from;
     }
   }
 
@@ -133,7 +133,7 @@ struct Loaded {
 
 template <class To, class T, int N>
 MF_INLINE void store_rounded(To* to, const Pack<T, N>& values) {
-  if constexpr (sizeof(To) == 2 && N > 1) {
+  if constexpr (is_half<To> && is_same<T, float> && N > 1) {
     Pack<u32, N / 2> pairs;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i)

@@ -145,6 +145,10 @@ class OpExpr(Properties, metaclass=OpType):
     def is_fused(self) -> bool:
         return type(self).decompose is not OpExpr.decompose
 
+    def details(self) -> str:
+        """Lines that a printed program shows under the op, such as its formulas."""
+        return ""
+
     def replace(self, **attrs: Any) -> Any:
         """The same op with some attrs changed."""
         return type(self)(**{name: getattr(self, name) for name in type(self).attr_names} | attrs)

@@ -83,6 +83,7 @@ class Compiler(Tracer):
         fresh = self.program.instructions[self.rewriter.first :]
         self._rewritten_nodes |= {instruction.node for instruction in fresh} - self.rewriter.pinned
         self.backward_calls += self.owns_grads or not wanted
+        self.rewriter.begin(roots)
         find_patterns(self.rewriter, self.options)
         return self.rewriter.finish(roots), grads if wanted else list(map(self._scale_loss, grads))
 

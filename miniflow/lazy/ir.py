@@ -29,7 +29,8 @@ class Value:
     nbytes: int
     dtype: dtypes.dtype
     device: devices.device
-    producer: Instruction | None = None  # None if it is there before the program starts
+    # None if it is there before the program starts. Its repr would spell out every way back.
+    producer: Instruction | None = field(default=None, repr=False)
     home: Storage | None = None  # the memory outside the arena where it must be
     is_literal: bool = False  # its home holds it for good, and is never written
     successor: Value | None = None  # set by a pass that found another way to the same bytes
@@ -133,6 +134,10 @@ class Program:
         """The values that someone outside will look at."""
         return {ref.value for ref in self.results} | set(self.final_state)
 
+    def overwritten(self) -> set[Value]:
+        """The values whose memory some instruction writes to."""
+        return {each.operands[i].value for each in self.instructions for i in each.written}
+
     def users(self) -> defaultdict[Value, list[Instruction]]:
         """The instructions that read each value, in order."""
         users: defaultdict[Value, list[Instruction]] = defaultdict(list)
@@ -174,6 +179,7 @@ class Program:
             ]
             results = ", ".join(map(show, instruction.outputs + written))
             lines.append(f"{results} = {instruction.expr} {operands}")
+            lines += [f"    {line}" for line in instruction.expr.details().splitlines()]
         return "\n".join([*lines, f"return {', '.join(map(show, self.results))}"])
 
 

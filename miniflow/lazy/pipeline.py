@@ -12,25 +12,30 @@ from miniflow.lazy.passes import (
     accumulation,
     channels_last,
     common_subexpressions,
+    concatenations,
     constant_folding,
+    copies,
     dead_code,
     elementwise_fusion,
-    loss_with_gradient,
+    narrow_gradients,
     packed_outputs,
     padded_rows,
     recomputation,
+    rematerialization,
     running_statistics,
     safe_writes,
+    slices,
     weight_shadows,
 )
 from miniflow.lazy.patterns import (
     activations,
-    around_norms,
     attention,
     batch_norm,
     cross_entropy,
+    grouped_queries,
     norms,
     rotary,
+    shared_products,
 )
 from miniflow.lazy.patterns.rewriter import Rewriter, Rule
 from miniflow.lazy.verify import verify
@@ -41,25 +46,28 @@ PATTERNS: dict[str, list[Rule]] = {
     "user_patterns": [],  # filled by miniflow.extension.pattern
     "activations": [activations.tanh_gelu, activations.sigmoid_times_itself, activations.gated],
     "rotary": [rotary.full_width, rotary.half_width],
-    "attention": [attention.plain_attention],
+    "attention": [attention.plain_attention, grouped_queries.repeated_heads],
     "cross_entropy": [cross_entropy.likelihood],
     "norms": [norms.plain_norm, norms.affine],
-    "residual_norm": [around_norms.residual],
-    "narrow_norm": [around_norms.narrow_result],
+    "shared_products": [shared_products.shared_operand],
     "batch_norm": [batch_norm.residual, batch_norm.relu],
 }
 
 # On the whole step. A pass without a name is needed for the program to be right.
 PASSES: list[tuple[str | None, Callable[[Program], None]]] = [
+    ("copies", copies.run),
+    ("concatenations", concatenations.run),
+    ("slices", slices.run),
+    ("common_subexpressions", common_subexpressions.run),
     ("constant_folding", constant_folding.run),
     (None, constant_folding.move_host_constants),
-    ("common_subexpressions", common_subexpressions.run),
+    ("narrow_gradients", narrow_gradients.run),
     ("weight_shadows", weight_shadows.run),
     ("recomputation", recomputation.run),
     ("running_statistics", running_statistics.run),
-    ("loss_with_gradient", loss_with_gradient.run),
     ("accumulation", accumulation.run),
     ("channels_last", channels_last.run),
+    ("rematerialization", rematerialization.run),
     ("elementwise_fusion", elementwise_fusion.run),
     ("padded_rows", padded_rows.run),
     ("packed_outputs", packed_outputs.run),
@@ -76,8 +84,16 @@ SWITCHES = (
 )
 
 
+# Names that programs may use, for work that other passes now do.
+_ALIASES = {
+    "residual_norm": "elementwise_fusion",
+    "loss_with_gradient": "elementwise_fusion",
+    "narrow_norm": "narrow_gradients",
+}
+
+
 def checked_switches(names: Iterable[str]) -> set[str]:
-    unknown = sorted((chosen := set(names)) - set(SWITCHES))
+    unknown = sorted((chosen := {_ALIASES.get(name, name) for name in names}) - set(SWITCHES))
     require(not unknown, f"the passes are {', '.join(SWITCHES)}; got {unknown}")
     return chosen
 

@@ -56,6 +56,9 @@ class Update(OpExpr):
         formulas = self.source.formulas(*(buffer.meta for buffer in operands))
         elementwise(plan, formulas, operands, [target])
 
+    def details(self) -> str:
+        return self.source.details()
+
     def __repr__(self) -> str:
         return self.name
 

@@ -13,15 +13,13 @@ from miniflow.base.meta import Meta, result_dtype
 from miniflow.base.strides import Shape, broadcast_shapes
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr, Policy
-from miniflow.primitives.elementwise import elementwise
+from miniflow.core.op import Policy
+from miniflow.ops.loop_op import Loop, LoopOp
 from miniflow.primitives.formula.derivatives import derivative
 from miniflow.primitives.formula.expr import Expr, depends_on_position, load, loads, substitute
-from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.plan import Plan
 
 
-class Pointwise(OpExpr):
+class Pointwise(LoopOp):
     """The operands broadcast to one shape, which all the outputs have."""
 
     any_output_strides = True
@@ -52,9 +50,9 @@ class Pointwise(OpExpr):
         outputs = tuple(layout.dense(formula.dtype) for formula in formulas)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def plan(self, plan: Plan, *buffers: Buffer) -> None:
-        inputs, outputs = buffers[: plan.operand_count], buffers[plan.operand_count :]
-        elementwise(plan, self.formulas(*(buffer.meta for buffer in inputs)), inputs, outputs)
+    def loops(self, *metas: Meta) -> list[Loop]:
+        formulas = self.formulas(*metas)
+        return [Loop(self.layout(formulas, *metas).shape, formulas)]
 
     def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
         backward = _backward(self, metas, needs, None)
@@ -109,13 +107,16 @@ class Formula(Pointwise):
 
 
 class TypedFormulas(Pointwise):
-    """Formulas that already have their types: a derivative, or a chain that a graph fused."""
+    """Formulas that already have their types, such as a derivative."""
 
     name: str
     results: tuple[Expr, ...]
 
     def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
         return self.results
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Generate(Pointwise):

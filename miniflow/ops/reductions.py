@@ -10,16 +10,18 @@ from typing import Any, TypeAlias
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
-from miniflow.base.strides import Shape, integers, wrap_axis
+from miniflow.base.strides import Shape, integers, memory_order, wrap_axis
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.methods import method
 from miniflow.core.modes import autocast_dtype
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import numpy_keywords
 from miniflow.ops.arithmetic import maximum, minimum
 from miniflow.ops.indexing import ranked
+from miniflow.ops.loop_op import Loop, LoopOp
+from miniflow.primitives.formula.expr import Expr, load
+from miniflow.primitives.formula.rows import row_mean, row_reduce, row_sum, summed
 from miniflow.primitives.reduce import locate, reduce
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
@@ -29,7 +31,7 @@ __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-class Reduction(OpExpr):
+class Reduction(LoopOp):
     axes: Shape
     keepdim: bool
 
@@ -39,6 +41,11 @@ class Reduction(OpExpr):
 
     def count(self, x: Meta) -> int:
         return math.prod(x.shape[axis] for axis in self.axes)
+
+    def loop(self, x: Meta, formula: Expr, along_rows: bool = True) -> Loop:
+        kept = [axis for axis in range(x.ndim) if self.keepdim or axis not in self.axes]
+        row = tuple(axis for axis in memory_order(x.shape, x.strides) if axis in self.axes)
+        return Loop(x.shape, [formula], row if along_rows else (), {1: kept})
 
     def spread(self, y: Tensor, x: Meta) -> Tensor:
         """A result, or its gradient, repeated along the reduced axes."""
@@ -54,6 +61,16 @@ class Sum(Reduction):
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         reduce(plan, "sum", y, x, self.axes)
 
+    def terms(self, x: Meta) -> Expr:
+        return load(0, x.dtype).cast(dtypes.compute_type(self.dtype))
+
+    def loops(self, x: Meta) -> list[Loop]:
+        """Formulas can go on from the sum of a row. A sum over other axes ends its kernel."""
+        along_rows = self.loop(x, row_sum(self.terms(x)).cast(self.dtype))
+        if not self.dtype.is_floating_point:
+            return [along_rows]
+        return [along_rows, self.loop(x, summed(self.terms(x)), along_rows=False)]
+
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         return self.spread(dy.to(ctx.metas[0].dtype), ctx.metas[0])
 
@@ -61,6 +78,10 @@ class Sum(Reduction):
 class Mean(Sum):
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         reduce(plan, "sum", y, x, self.axes, divisor=self.count(x.meta))
+
+    def loops(self, x: Meta) -> list[Loop]:
+        along_rows = self.loop(x, row_mean(self.terms(x)).cast(self.dtype))
+        return [along_rows, self.loop(x, summed(self.terms(x), self.count(x)), along_rows=False)]
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         return super().gradient(ctx, dy / self.count(ctx.metas[0]))
@@ -71,6 +92,9 @@ class Prod(Sum):
 
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         reduce(plan, "prod", y, x, self.axes)
+
+    def loops(self, x: Meta) -> list[Loop]:
+        return [self.loop(x, row_reduce("prod", self.terms(x)).cast(self.dtype))]
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         """The product of the other factors, without dividing by zero."""
@@ -92,6 +116,9 @@ class Extreme(Reduction):
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         reduce(plan, self.kind, y, x, self.axes)
 
+    def loops(self, x: Meta) -> list[Loop]:
+        return [self.loop(x, row_reduce(self.kind, load(0, x.dtype)).cast(x.dtype))]
+
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         """Ties share the gradient evenly."""
         (x,), (y,) = ctx.inputs, ctx.outputs
@@ -106,6 +133,9 @@ class ArgExtreme(Extreme):
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         first, end = (self.axes[0], self.axes[-1] + 1) if self.axes else (0, 0)
         locate(plan, self.kind, y, x, first, end)
+
+    def loops(self, x: Meta) -> list[Loop]:
+        return []
 
 
 def reduced_axes(name: str, dim: Dims, x: Tensor) -> Shape:

@@ -11,17 +11,16 @@ from miniflow.base.strides import wrap_axis
 from miniflow.core.methods import method
 from miniflow.core.modes import autocast_dtype, is_grad_enabled
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import numpy_keywords, require_tensor
-from miniflow.primitives import softmax as planner
-from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.plan import Plan
+from miniflow.ops.loop_op import Loop, LoopOp
+from miniflow.primitives.formula.expr import Expr, apply, load
+from miniflow.primitives.formula.rows import row_peak, row_sum
 
 __all__ = ["log_softmax", "softmax"]
 
 
-class Softmax(OpExpr):
+class Softmax(LoopOp):
     axis: int
     dtype: dtypes.dtype  # of the result: that of x, or a wider one
 
@@ -32,8 +31,12 @@ class Softmax(OpExpr):
         require(self.dtype.is_floating_point, f"expected floats, got {self.dtype}")
         return x.new(dtype=self.dtype)
 
-    def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
-        planner.softmax(plan, y, x, self.axis, self.is_log)
+    def loops(self, x: Meta) -> list[Loop]:
+        logits = load(0, x.dtype).cast(dtypes.compute_type(self.dtype))
+        gap = logits - row_peak(logits)
+        total = row_sum(power := apply("fast_exp", gap))
+        y = gap - apply("log", total) if self.is_log else power * (1 / total)
+        return [_loop(x, y.cast(self.dtype), self.axis)]
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         expr = SoftmaxGrad(self.axis, self.is_log, ctx.gradient_dtype(0))
@@ -45,7 +48,7 @@ class LogSoftmax(Softmax):
     is_log = True
 
 
-class SoftmaxGrad(OpExpr):
+class SoftmaxGrad(LoopOp):
     axis: int
     is_log: bool
     dtype: dtypes.dtype
@@ -53,14 +56,25 @@ class SoftmaxGrad(OpExpr):
     def infer(self, dy: Meta, y: Meta) -> Meta:
         return y.new(dtype=self.dtype)
 
-    def plan(self, plan: Plan, dy: Buffer, y: Buffer, dx: Buffer) -> None:
-        planner.softmax_grad(plan, dx, dy, y, self.axis, self.is_log)
+    def loops(self, dy: Meta, y: Meta) -> list[Loop]:
+        d, value = (
+            load(i, x.dtype).cast(dtypes.compute_type(y.dtype)) for i, x in enumerate((dy, y))
+        )
+        if self.is_log:
+            dx = d - apply("fast_exp", value) * row_sum(d)
+        else:
+            dx = value * (d - row_sum(d * value))
+        return [_loop(y, dx.cast(self.dtype), self.axis)]
 
     def decompose(self, dy: Tensor, y: Tensor) -> Tensor:
         dy, y = (each.to(dtypes.compute_type(y.dtype)) for each in (dy, y))
         if self.is_log:
             return (dy - y.exp() * dy.sum(self.axis, keepdim=True)).to(self.dtype)
         return (y * (dy - (dy * y).sum(self.axis, keepdim=True))).to(self.dtype)
+
+
+def _loop(x: Meta, formula: Expr, axis: int) -> Loop:
+    return Loop(x.shape or (1,), [formula], (axis,))
 
 
 def _along(op: type[Softmax], x: Tensor, dim: int, dtype: dtypes.dtype | None) -> Tensor:

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from miniflow.base import dtypes
-from miniflow.base.strides import Shape, broadcast_strides, memory_order, merge_axes
-from miniflow.primitives.formula import cpu, cuda
+from miniflow.base.strides import Shape
 from miniflow.primitives.formula.expr import (
     Expr,
     constant,
-    depends_on_position,
     load,
-    loads,
-    substitute,
 )
+from miniflow.primitives.formula.loop import run_formulas
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.params import constant as csrc_constant
 from miniflow.runtime.plan import Plan
 
 
@@ -27,38 +23,7 @@ def elementwise(
 
     A lone output may be the very memory of an input.
     """
-    shape = outputs[0].shape
-    if not outputs[0].meta.numel:
-        return
-    used = loads(formulas)
-    renumbered = {old: load(position, old.dtype) for position, old in enumerate(used)}
-    formulas = substitute([f.cast(out.dtype) for f, out in zip(formulas, outputs)], renumbered)
-    buffers = [buffer for old in used if (buffer := inputs[old.payload])] + list(outputs)
-
-    # Walk in the order that the first output lies in memory, unless position matters.
-    order: Sequence[int] = memory_order(shape, outputs[0].strides)
-    if depends_on_position(formulas):
-        order = range(len(shape))
-    strides = (broadcast_strides(buffer.shape, buffer.strides, shape) for buffer in buffers)
-    sizes, merged = merge_axes(_pick(shape, order), *(_pick(each, order) for each in strides))
-    buffers = [buffer.view(sizes or (1,), each or (0,)) for buffer, each in zip(buffers, merged)]
-    _launch(plan, formulas, buffers, first_index=0)
-
-
-def _pick(values: Shape, order: Sequence[int]) -> Shape:
-    return tuple(values[axis] for axis in order)
-
-
-def _launch(plan: Plan, formulas: Sequence[Expr], buffers: list[Buffer], first_index: int) -> None:
-    """The buffers, inputs then outputs, now share one shape."""
-    whole = buffers[0].meta
-    if whole.ndim <= csrc_constant("kMaxAxes"):
-        device = cuda if plan.is_cuda else cpu
-        device.launch(plan, formulas, buffers, first_index)
-        return
-    for i in range(whole.shape[0]):
-        parts = [b.view(b.shape[1:], b.strides[1:], i * b.strides[0]) for b in buffers]
-        _launch(plan, formulas, parts, first_index + i * parts[0].meta.numel)
+    run_formulas(plan, outputs[0].shape, formulas, inputs, outputs)
 
 
 def copy(plan: Plan, target: Buffer, source: Buffer) -> None:

@@ -35,6 +35,13 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that one block may have
 
 
+class Tail(NamedTuple):
+    """A plan's last steps, which read only its workspace and finish only some of its outputs."""
+
+    first_step: int
+    outputs: frozenset[int]
+
+
 class Plan:
     """Built by an op's `plan` method, then cached."""
 
@@ -46,6 +53,7 @@ class Plan:
         self.gpu = gpu or Gpu(0, 0, 0)
         self.steps: list[Step] = []
         self.workspace_bytes = 0
+        self.tail: Tail | None = None
         self._workspace_slot = operand_count + output_count
 
     def scratch(
@@ -60,6 +68,11 @@ class Plan:
     def add(self, step: Step) -> None:
         if not step.is_empty:
             self.steps.append(step)
+            self.tail = None
+
+    def mark_tail(self, first_step: int, results: Iterable[Buffer]) -> None:
+        """The steps from this one on make `results` from the workspace, if no more are added."""
+        self.tail = Tail(first_step, frozenset(x.slot - self.operand_count for x in results))
 
 
 class BoundPlan(NamedTuple):
@@ -69,6 +82,7 @@ class BoundPlan(NamedTuple):
     arguments: Arguments
     name: str = ""  # of the op
     overlaps: int = 0  # if not 0, only the plan so many places further on needs it finished
+    first_overlapping: int = 0  # the steps before this one are needed at once all the same
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -216,7 +216,7 @@ def test_kernels_from_strings_compile(example, target):
 
 def test_the_registry_has_every_kind_of_op():
     ops = {op.name: op for op in extension.ops()}
-    assert ops["layer_norm"].attrs == ("axes", "centered", "dtype", "total_dtype")
+    assert ops["layer_norm"].attrs == ("axes", "centered", "dtype")
     assert ops["fuse_layer_norm_grad"].source == "miniflow/ops/fused/norm.py"
     names = ("attention", "tanh", "eq", "adam_update", "scaled")
     gradients = ["written", "from formula", "none", "none", "from decompose"]

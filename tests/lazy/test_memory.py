@@ -6,13 +6,14 @@ import pytest
 from graphs import Training, program_of
 
 import miniflow as flow
-from benchmarks.workloads import transformer
+from benchmarks.workloads import make_model
+from miniflow.lazy.replay.executor import plan_of
 from miniflow.lazy.replay.memory import find_blocks, place
-from miniflow.lazy.replay.overlap import choose_side_ops
+from miniflow.lazy.replay.overlap import LEEWAY, choose_side_work
 
 
 def traced(layers, checkpointed=False):
-    model = transformer(flow, f"{layers},2,32,64,4,19,48", False, checkpointed)
+    model = make_model(flow, f"{layers},2,32,64,4,19,48", checkpointed=checkpointed)
     graph = Training(model, flow.optim.AdamW(model.parameters()))
     graph(*flow.randint(19, (2, 4, 64)))
     program = program_of(graph)
@@ -28,8 +29,10 @@ def peak(blocks):
 def test_side_ops_cost_no_memory_and_share_none_with_the_ops_beside_them(checkpointed):
     program, blocks = traced(3, checkpointed)
     before = peak(blocks.distinct())
-    joins = choose_side_ops(program, blocks)
-    assert len(joins) > 10 and peak(blocks.distinct()) == before
+    plans = [plan_of(step, flow.device("cpu"), None) for step in program.instructions]
+    chosen = choose_side_work(program, plans, blocks)
+    assert len(chosen) > 10 and peak(blocks.distinct()) == before
+    assert any(work.first_step for work in chosen.values())  # the second stage of a sum
     assert before <= place(blocks.distinct(), reuse=True) <= 1.05 * before
 
     def overlap(some, others):
@@ -38,14 +41,17 @@ def test_side_ops_cost_no_memory_and_share_none_with_the_ops_beside_them(checkpo
             a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes for a, b in pairs
         )
 
-    def used_and_written(position):
+    def used_and_written(position, first_step=0):
         step = program.instructions[position]
-        written = [blocks.of_values[value] for value in step.defines() if not value.home]
-        return blocks.used_at(position, step), [*written, blocks.of_workspaces[position]]
+        read, made = step.reads(), step.defines()
+        if first_step:
+            read, made = [], [step.outputs[k].value for k in plans[position].tail.outputs]
+        return blocks.used_at(position, read + made), blocks.used_at(position, made)
 
-    for position, join in joins.items():
-        used, written = used_and_written(position)
-        for others_used, others_written in map(used_and_written, range(position + 1, join)):
+    for position, work in chosen.items():
+        used, written = used_and_written(position, work.first_step)
+        beside = range(position + 1, position + LEEWAY)
+        for others_used, others_written in map(used_and_written, beside):
             assert not overlap(used, others_written) and not overlap(written, others_used)
 
 

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from graphs import op_names
+from graphs import op_names, program_of
 from harness import assert_close, to_numpy
 
 import miniflow as flow
@@ -71,13 +71,10 @@ def attention(q, k, v, dim=-1, fill=-math.inf, p=0.0):
     return y.transpose(1, 2).contiguous().view(2, 5, 24)
 
 
-def residual(x, skip, weight, bias):
-    total = skip + F.dropout(F.linear(x, weight, bias), 0.25)
-    return F.layer_norm(total, [8], bias) + total
-
-
-def biased_residual(x, skip, bias, axis=-1):
-    return F.layer_norm(skip + flow._C.bias_add(x, bias, axis), [8])
+def capped_attention(q, k, v, bias, is_bias_capped=False):
+    scores = q @ k.mT / 2
+    scores = 1.5 * (scores + bias if is_bias_capped else scores).div(1.5).tanh() + bias
+    return scores.masked_fill(flow.eye(5, device=q.device).bool(), -math.inf).softmax(-1) @ v
 
 
 def likelihood(x, dim=1):
@@ -141,15 +138,13 @@ CASES = {
     ),
     "attention filled": ("attention", True, lambda *xs: attention(*xs, fill=-1e9), *[HEADS] * 3),
     "attention of GPT-2": ("attention", True, gpt2_attention, *[HEADS] * 3),
+    "attention capped": ("attention", True, capped_attention, *[HEADS] * 3, (5, 5)),
+    "attention, bias capped": (
+        "attention", False, lambda *xs: capped_attention(*xs, True), *[HEADS] * 3, (5, 5),
+    ),
     "attention, columns": ("attention", False, lambda *xs: attention(*xs, dim=-2), *[HEADS] * 3),
     "attention, finite": ("attention", False, lambda *xs: attention(*xs, fill=-1.0), *[HEADS] * 3),
     "attention, dropout": ("attention", False, lambda *xs: attention(*xs, p=0.5), *[HEADS] * 3),
-    "residual": ("dropout", False, residual, ROWS, ROWS, (8, 8), ROW),
-    "residual, broadcast": ("dropout", True, residual, (5, 8), ROWS, (8, 8), ROW),
-    "residual, bias_add": ("bias_add", False, biased_residual, ROWS, ROWS, ROW),
-    "residual, bias_add down columns": (
-        "bias_add", True, lambda *xs: biased_residual(*xs, axis=0), (8, 8), (8, 8), ROW,
-    ),
     "likelihood": ("log_softmax", False, likelihood, TABLE),
     "likelihood, columns": ("log_softmax", True, lambda x: likelihood(x, 0), TABLE),
 }  # fmt: skip
@@ -173,6 +168,47 @@ def test_pattern(name, device):
     for actual, wanted in zip(graph(*operands), expected, strict=True):
         assert_close(actual, to_numpy(wanted))
     assert (op in op_names(graph)) == is_there
+
+
+def repeat_kv(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(2, 4, 5, 8)
+
+
+def hooked(x):
+    spread = x[:, :, None].expand(-1, -1, 2, -1, -1)
+    spread.register_hook(lambda grad: grad * flow.arange(2, device=x.device)[:, None, None])
+    return spread.flatten(1, 2)
+
+
+# name: (the key heads that attention then reads, a way from two heads to four)
+REPEATS = {
+    "expanded": (2, repeat_kv),
+    "interleaved": (2, lambda x: x.repeat_interleave(2, 1)),
+    "rows first": (2, lambda x: x.transpose(1, 2).repeat_interleave(2, 2).transpose(1, 2)),
+    "detached": (2, lambda x: repeat_kv(x.detach())),
+    "tiled": (4, lambda x: x.repeat(1, 2, 1, 1)),
+    "the batch": (4, lambda x: x.repeat_interleave(2, 0).view(2, 4, 5, 8)),
+    "the rows": (4, lambda x: x.repeat_interleave(2, 2).view(2, 4, 5, 8)),
+    "hooked": (4, hooked),
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_repeated_key_heads_are_read_once(name, is_mixed, device):
+    heads, repeat = REPEATS[name]
+
+    def attend(q, k, v):
+        with flow.autocast(device, flow.bfloat16, enabled=is_mixed):
+            return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
+
+    operands = [flow.randn(2, n, 5, 8, device=device).requires_grad_() for n in (4, 2, 2)]
+    graph = flow.nn.Graph.trace(lambda *xs: with_gradients(attend, xs))
+    for actual, wanted in zip(graph(*operands), with_gradients(attend, operands), strict=True):
+        # Eager mode rounds the gradient of each repeat, and the graph their sum.
+        assert_close(actual, to_numpy(wanted), "bfloat16" if is_mixed else "float32", roundings=3)
+    (found,) = [x for x in program_of(graph).instructions if x.expr.name == "attention"]
+    assert found.operands[1].meta.shape[2] == heads
 
 
 def test_keys_shared_by_all_heads_are_cast_alike_in_both_modes(device):

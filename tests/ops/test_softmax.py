@@ -4,16 +4,12 @@ import math
 
 import numpy as np
 import pytest
+from graphs import op_names
 from harness import assert_close, to_numpy
 from table.rowwise import cross_entropy, log_softmax
 
 import miniflow as flow
-from miniflow.core.modes import switched
-from miniflow.ops.fused.cross_entropy import (
-    CrossEntropyAndGrad,
-    CrossEntropyGrad,
-    cross_entropy_rows,
-)
+from miniflow.ops.fused.cross_entropy import cross_entropy_rows
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -86,7 +82,14 @@ def test_one_pass_gives_the_loss_and_the_gradient(device, reduction, width, smoo
     loss = cross_entropy_rows(logits, target, reduction=reduction, label_smoothing=smoothing or 0)
     d_loss = flow.randn(loss.shape, device=device)
     loss.backward(d_loss)
-    results = CrossEntropyAndGrad(reduction, flow.float32)(logits, target, -100, smoothing, d_loss)
+
+    @flow.nn.Graph.trace
+    def graph(x, target, d_loss):
+        loss = cross_entropy_rows(x, target, reduction=reduction, label_smoothing=smoothing or 0)
+        return flow.autograd.grad(loss, x, d_loss)[0], loss
+
+    results = graph(logits, target, d_loss)
+    assert sum("cross_entropy" in name for name in op_names(graph)) == 1
     assert_close(results[1], to_numpy(loss))
     np.testing.assert_allclose(to_numpy(results[0]), to_numpy(logits.grad), 1e-5, 1e-9)
 
@@ -95,21 +98,18 @@ def test_one_pass_gives_the_loss_and_the_gradient(device, reduction, width, smoo
 @pytest.mark.parametrize("with_loss", [False, True])
 def test_the_gradient_may_take_the_memory_of_the_logits(device, width, with_loss):
     logits, target = logits_and_targets(device, 7, width)
-    operands = [logits.detach(), target, -100, 0.1, flow.ones((), device=device)]
-    expr = CrossEntropyAndGrad("sum", flow.float32)
-    expected, *outputs = expr(*operands)
-    loss = outputs[0].item()
-    if not with_loss:
-        expr, operands = CrossEntropyGrad(), [*operands, *outputs[1:]]
-    calls = []
-    with switched(observers=(lambda call, *_: calls.append(call),)):
-        expr(*operands)
-    allocate, workspace_bytes, launch = calls[0].launcher
-    workspace, results = allocate(workspace_bytes + 1), [logits, *(outputs if with_loss else [])]
-    arguments = [x.data_ptr() if flow.is_tensor(x) else x for x in operands + results]
-    launch(*arguments, workspace.address)
-    np.testing.assert_allclose(to_numpy(logits), to_numpy(expected), 1e-5, 1e-8)
-    assert outputs[0].item() == loss
+
+    def run(x, target):
+        x = x.cumsum(0)  # a temporary, which no formula makes
+        loss = cross_entropy_rows(x, target, reduction="sum", label_smoothing=0.1)
+        return loss, *flow.autograd.grad(loss, x)
+
+    graph = flow.nn.Graph.trace(run)
+    graph.config.enable_passes("elementwise_fusion", mode=with_loss)
+    (loss, gradient), expected = graph(logits, target), run(logits, target)
+    assert graph._function.executables[0][1].arena_bytes < 1.5 * logits.nbytes + 2048
+    np.testing.assert_allclose(to_numpy(gradient), to_numpy(expected[1]), 1e-5, 1e-8)
+    assert_close(loss, to_numpy(expected[0]))
 
 
 def test_any_finite_logits(device):

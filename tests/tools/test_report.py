@@ -20,8 +20,8 @@ from miniflow.nn import functional as F
 pytest.importorskip("pygraphviz", reason="needs the report extra", exc_type=ImportError)
 
 from miniflow.primitives.formula.expr import apply, load, where
+from miniflow.primitives.formula.printing import spelled
 from miniflow.tools.report.folding import Fold, Item, find_folds, shown_as
-from miniflow.tools.report.wording import spelled
 
 
 class Element:
@@ -112,7 +112,7 @@ class Model(nn.Module):
         self.blocks = nn.Sequential(*(Block() for _ in range(layers)))
 
     def forward(self, x):
-        return (self.blocks(x).tanh() * 3).exp().mean()
+        return (self.blocks(x.cumsum(1).cumsum(1)).tanh() * 3).exp().mean()
 
 
 def training(layers=1, device="cpu"):
@@ -140,19 +140,30 @@ def test_the_page_of_twelve_layers(report, device):
         assert replayed.startswith(drawn.removesuffix("…"))
 
     fused, apart = map(table_rows, page.find("fusion")[0].find("table"))
-    assert ["attention", "12", "forward", "matmul mul softmax matmul", "attention"] in fused
-    assert ["tanh+mul+exp", "1", "forward", "tanh mul exp", "elementwise_fusion"] in fused
-    assert "its first reader, matmul, is not elementwise" in [row[-1] for row in apart]
+    parts = "matmul mul softmax matmul copy"  # it also writes its result transposed
+    assert ["attention", "12", "forward", parts, "attention, copies"] in fused
+    assert any(row[0] == "silu+dropout+add+layer_norm" and "fusion" in row[-1] for row in fused)
+    assert "it has kernels of its own" in [row[-1] for row in apart]
 
     kernel = next(each for each in page.find("kernel") if "tanh+mul+exp" in each.text)
     formula, source = kernel.find("pre")
-    assert "exp(t0 * float32(x0))" in formula.text
+    assert re.search(r"exp\(t\d+ \* ", formula.text)
     assert "__global__" in source.text and "op_tanh<float>" in source.text
+
+    anchor = next(each for each in page.find("kernel") if "dropout+add+layer_norm" in each.text)
+    assert all(word in anchor.find("pre")[0].text for word in ("silu(", "uniform(", "row_sum("))
 
     card = next(each for each in page.find("template") if "blocks.0.qkv.weight" in each.text)
     assert "self.qkv(x).split(16, -1)" in card.text
     check_arena(page, graph)
     check_needs_nothing_else(page)
+
+
+def test_the_page_says_why_a_formula_stayed_apart(report):
+    graph = nn.Graph.trace(lambda x: x.tanh() @ x)
+    graph(flow.randn(4, 4))
+    apart = table_rows(report(graph).find("fusion")[0].find("table")[-1])
+    assert "its first reader, matmul, has no formula" in [row[-1] for row in apart]
 
 
 def check_arena(page, graph):

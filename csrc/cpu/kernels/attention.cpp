@@ -51,15 +51,15 @@ void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_tas
   Workspace<T>& w = *scratch<Workspace<T>>(1, kTileShelf);
   const Block<T> q{w.q, width}, sums{w.sums, width}, weights{w.weights, width};
   pack(q, head.query_rows(p.q, first_query).transposed(), p.head_size, queries);
-  std::fill_n(w.peaks, width, kHidden<T>);
-  std::fill_n(w.totals, width, 0);
+  std::fill_n(w.peaks, width, head.sink<T>());
+  std::fill_n(w.totals, width, p.sinks.data ? 1 : 0);
 
   Tile<T> tile{head, packed, next_task, first_query, queries};
   while (tile.advance()) {
     tile.score(weights, q, w.spare);
     for (i64 i = 0; i < queries; i += kLanes<T>) {
       const auto fade = update_softmax(weights.from(0, i), tile.keys, w.peaks + i, w.totals + i);
-      if (tile.first_key) scale_columns(sums.from(0, i), p.value_size, fade);
+      if (tile.count > 1) scale_columns(sums.from(0, i), p.value_size, fade);
     }
     if (real_of(p.dropout_p) > 0) {
       tile.draw_dropout({w.spare, width});
@@ -68,7 +68,7 @@ void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_tas
     tile.add_weighted(sums, packed.values, p.value_size, weights);
   }
 
-  if (!tile.first_key) std::fill_n(w.sums, p.value_size * width, 0);  // there was no key to see
+  if (!tile.count) std::fill_n(w.sums, p.value_size * width, 0);  // there was no key to see
   for (i64 i = 0; i < queries; i += kLanes<T>) {
     const Vector<T> total = load(w.totals + i);
     scale_columns(sums.from(0, i), p.value_size, total == 0 ? total : 1 / total);
@@ -96,16 +96,21 @@ void attend_in_tiles(const AttentionParams& p) {
   });
 }
 
-// The softmax of one row of products, in place.
+// The softmax of one row of products, for the keys from `first`, in place.
 template <class T>
-void softmax_row(const Head& head, T* row, i64 keys, T* spare) {
-  rescale(row, keys, T(real_of(head.p.scale)));
-  if (head.p.bias.data) {
-    head.read_bias(spare, 0, 0, keys);
-    for (i64 j = 0; j < keys; ++j) row[j] = biased(row[j], spare[j], kHidden<T>);
+void softmax_row(const Head& head, T* row, i64 first, i64 keys, T* spare) {
+  const AttentionParams& p = head.p;
+  rescale(row, keys, T(real_of(p.scale)));
+  if (const T cap = real_of(p.cap)) apply_cap(row, keys, cap);
+  if (p.bias.data) {
+    head.read_bias(spare, 0, first, keys);
+    for (i64 j = 0; j < keys; ++j) row[j] += spare[j];
+  }
+  for (i64 j = 0; p.mask.kinds && j < keys; ++j) {
+    if (!(*head.bits_at(0, first + j) & 1)) row[j] = kHidden<T>;
   }
   std::fill(row + keys, row + padded<T>(keys), kHidden<T>);
-  T peak = kHidden<T>;
+  T peak = head.sink<T>();
 #pragma omp simd reduction(max : peak)
   for (i64 j = 0; j < keys; ++j) peak = row[j] > peak ? row[j] : peak;
   const T shift = peak == kHidden<T> ? 0 : peak;
@@ -115,7 +120,7 @@ void softmax_row(const Head& head, T* row, i64 keys, T* spare) {
     store(row + j, weights);
     totals += weights;
   }
-  const T total = sum_of_lanes<T>(totals);
+  const T total = sum_of_lanes<T>(totals) + weight_of(splat(head.sink<T>() - shift))[0];
   if (total != 0) rescale(row, keys, 1 / total);
   head.write_lse(0, peak, total);
 }
@@ -125,21 +130,31 @@ void softmax_row(const Head& head, T* row, i64 keys, T* spare) {
 template <class T>
 void decode(const Head& first, i64 count) {
   const AttentionParams& p = first.p;
-  const i64 keys = first.keys_seen_by(0), pitch = padded<T>(p.value_size);
+  const auto sibling = [&](i64 i) { return Head{p, first.sequence, first.batch, first.head + i}; };
+  const auto is_hidden = [&](i64 key) {
+    u8 kind = 0;
+    for (i64 i = 0; i < count; ++i) kind |= sibling(i).kind_at(0, key);
+    return !(kind & kSomeSeen);
+  };
+  i64 begin = first.first_seen_by(0), end = first.keys_seen_by(0);
+  while (begin < end && is_hidden(begin)) begin += kMaskBlock - begin % kMaskBlock;
+  while (begin < end && is_hidden(end - 1)) end -= 1 + (end - 1) % kMaskBlock;
+  const i64 keys = std::max<i64>(end - begin, 0), pitch = padded<T>(p.value_size);
   Workspace<T>& w = *scratch<Workspace<T>>(1, kTileShelf);
   const Block<T> q{w.q, kMaxColumns}, sums{w.sums, pitch};
   const Block<T> weights{scratch<T>((count + 1) * padded<T>(keys), kKeysShelf), padded<T>(keys)};
-  const auto sibling = [&](i64 i) { return Head{p, first.sequence, first.batch, first.head + i}; };
 
   Stored queries = first.query_rows(p.q, 0);
   queries.row_stride = p.q.head_stride;
   pack(q, queries, count, p.head_size);
-  with_elements<T>(first.key_rows(p.k),
+  with_elements<T>(first.key_rows(p.k).from(begin, 0),
                    [&](auto k) { dot_rows(weights, q, k, count, keys, p.head_size); });
-  for (i64 i = 0; i < count; ++i) softmax_row(sibling(i), weights.row(i), keys, weights.row(count));
+  for (i64 i = 0; i < count; ++i) {
+    softmax_row(sibling(i), weights.row(i), begin, keys, weights.row(count));
+  }
 
   constexpr i64 kBand = 32;
-  const Stored v = first.key_rows(p.v);
+  const Stored v = first.key_rows(p.v).from(begin, 0);
   const bool readable = v.has_dense_rows_of<T>() && pitch == p.value_size;
   std::fill_n(w.sums, count * pitch, 0);
   for (i64 j = 0; j < keys; j += kBand) {
@@ -153,11 +168,11 @@ void decode(const Head& first, i64 count) {
   out.row_stride = p.out.head_stride;
   unpack(out, sums, count, p.value_size, w.q);
 
-  // A NaN may have come from a value that the bias hides. Tiles know how to keep those out.
+  // A NaN may have come from a value that the mask hides. Tiles know how to keep those out.
   bool suspect[kMaxDotRows];
-  for (i64 i = 0; i < count; ++i) suspect[i] = p.bias.data && !rescale(sums.row(i), pitch, T(1));
+  for (i64 i = 0; i < count; ++i) suspect[i] = p.mask.kinds && !rescale(sums.row(i), pitch, T(1));
   for (i64 i = 0; i < count; ++i) {
-    if (suspect[i]) attend(sibling(i), KeysAndValues<T>(first, keys), nullptr, 0);
+    if (suspect[i]) attend(sibling(i), KeysAndValues<T>(first, first.keys_seen_by(0)), nullptr, 0);
   }
 }
 

@@ -21,6 +21,7 @@ struct Workspace {
   T dout[kMaxTileQueries * kMaxColumns], dout_transposed[kMaxColumns * kMaxTileQueries];
   T dq_transposed[kMaxColumns * kMaxTileQueries];
   T weights[kTileKeys * kMaxTileQueries], dscores[kTileKeys * kMaxTileQueries];
+  T slopes[kTileKeys * kMaxTileQueries];  // of the cap
   T spare[2 * kTileKeys * kMaxTileQueries];
   T lse[kMaxTileQueries];
   T means[kMaxTileQueries];  // of each query's weight gradients, under its softmax: dout . out
@@ -110,12 +111,16 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
     }
     w.means[i] = sum_of_lanes<T>(products);
   }
+  for (i64 i = 0; g.dsinks.data && i < queries; ++i) {
+    const T sink = head.sink<T>(), weight = sink == kHidden<T> ? 0 : math::exp(sink - w.lse[i]);
+    head.query_rows(g.dsinks, first_query + i).as<T>()(0, 0) = -weight * w.means[i];
+  }
 
   Tile<T> tile{head, packed, next_task, first_query, queries};
   while (tile.advance()) {
     const Block<T> values = packed.values.from(tile.first_key, 0);
     const Block<T> dk = sums.dk.from(tile.first_key, 0), dv = sums.dv.from(tile.first_key, 0);
-    tile.score(weights, q_transposed, w.spare);
+    tile.score(weights, q_transposed, w.spare, w.slopes);
     tile.multiply({dscores, values, dout_transposed}, tile.keys, queries, p.value_size);
     if (real_of(p.dropout_p) > 0) {
       tile.draw_dropout({w.spare, width});
@@ -123,12 +128,15 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
     } else {
       softmax_backward<false>(w, tile, width);
     }
+    if (g.dbias.data) add_to_dbias(g.dbias, tile, dscores, w.spare);
+    if (real_of(p.cap)) {
+      for (i64 at = 0; at < tile.keys * width; ++at) w.dscores[at] *= w.slopes[at];
+    }
     tile.multiply({dv, weights, dout, dv}, tile.keys, p.value_size, queries);
     tile.multiply({dk, dscores, q, dk}, tile.keys, p.head_size, queries);
     tile.add_weighted(dq, packed.keys, p.head_size, dscores);
-    if (g.dbias.data) add_to_dbias(g.dbias, tile, dscores, w.spare);
   }
-  if (!tile.first_key) std::fill_n(dq.data, p.head_size * width, 0);  // there was no key to see
+  if (!tile.count) std::fill_n(dq.data, p.head_size * width, 0);  // there was no key to see
   unpack(head.query_rows(g.dq, first_query), dq.transposed(), queries, p.head_size, w.q);
 }
 

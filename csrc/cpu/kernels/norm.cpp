@@ -4,60 +4,15 @@
 
 namespace {
 
-// Applies dropout to the elements that start at position `first` of their tensor.
-template <class T>
-void drop(T* values, const NormDropout& dropout, i64 first, i64 count) {
-  constexpr int kBlocks = 64;
-  const u64 key = integer_of(dropout.key);
-  const float probability = real_of(dropout.probability);
-  const T scale = real_of(dropout.scale);
-  u32 words[4 * kBlocks];
-  for (i64 done = 0; done < count;) {
-    const i64 block = (first + done) / 4, skipped = (first + done) % 4;
-    const int length = std::min(4 * kBlocks - skipped, count - done);
-    for (int i = 0; i < ceil_div(skipped + length, 4); ++i) {
-      const RandomBlock bits = philox(key, block + i);
-      for (int k = 0; k < 4; ++k) words[4 * i + k] = bits.word[k];
-    }
-#pragma omp simd
-    for (int i = 0; i < length; ++i) {
-      values[done + i] *= uniform_of(words[skipped + i]) >= probability ? scale : 0;
-    }
-    done += length;
-  }
-}
-
-// The row of `total`, as it is stored.
-template <class T>
-const T* prologue(const NormParams& p, i64 row, const T* x, const T* bias, T* spare, T* another) {
-  const i64 width = p.width;
-  T* total = destination(spare, p.total, row);
-  if (bias || p.dropout.enabled) {
-#pragma omp simd
-    for (i64 i = 0; i < width; ++i) total[i] = bias ? x[i] + bias[i] : x[i];
-    if (p.dropout.enabled) drop(total, p.dropout, row * width, width);
-    x = total;
-  }
-  if (p.skip.data) {
-    const T *skip = read(another, p.skip, row, width), alpha = real_of(p.alpha);
-#pragma omp simd
-    for (i64 i = 0; i < width; ++i) total[i] = x[i] + alpha * skip[i];
-  }
-  commit(total, p.total, row, width);
-  return p.total.data ? read(spare, p.total, row, width) : total;
-}
-
 template <class T>
 void forward(const NormParams& p, i64 first, i64 last) {
   const i64 width = p.width;
-  const SpareRows<T> spare(6, width);
+  const SpareRows<T> spare(4, width);
   const T* gamma = read_or(T(1), spare[0], p.gamma, width);
   const T* beta = read_or(T(0), spare[1], p.beta, width);
-  const T* bias = p.bias.data ? read(spare[2], p.bias, 0, width) : nullptr;
   const T epsilon = real_of(p.epsilon), share = T(1) / width;
   for (i64 row = first; row < last; ++row) {
-    const T* x = read(spare[3], p.x, row, width);
-    if (bias || p.skip.data || p.dropout.enabled) x = prologue(p, row, x, bias, spare[4], spare[5]);
+    const T* x = read(spare[2], p.x, row, width);
     T mean = 0;
     if (p.mean) {
       // Measured from the first element, so that an offset costs the sum no accuracy.
@@ -67,7 +22,7 @@ void forward(const NormParams& p, i64 first, i64 last) {
     }
     const T squares = sum_over<T>(width, [&](auto at) { return (at(x) - mean) * (at(x) - mean); });
     const T inv_std = static_cast<T*>(p.inv_std)[row] = 1 / sqrt(squares * share + epsilon);
-    T* y = destination(spare[5], p.y, row);
+    T* y = destination(spare[3], p.y, row);
 #pragma omp simd
     for (i64 i = 0; i < width; ++i) y[i] = (x[i] - mean) * inv_std * gamma[i] + beta[i];
     commit(y, p.y, row, width);
@@ -79,28 +34,6 @@ T* partial_sums(const NormSumsParams& sums, int which, i64 piece) {
   return static_cast<T*>(sums.partials) + (which * sums.pieces + piece) * sums.width;
 }
 
-// Takes the gradient of a row of `total` back to skip, x and bias.
-template <class T>
-void prologue_backward(const NormGradParams& p, i64 row, T* d, T* d_bias, T* spare) {
-  const i64 width = p.width;
-  if (p.d_total.data) {
-    const T* d_total = read(spare, p.d_total, row, width);
-#pragma omp simd
-    for (i64 i = 0; i < width; ++i) d[i] += d_total[i];
-  }
-  if (p.d_skip.data) {
-    T *d_skip = destination(spare, p.d_skip, row), alpha = real_of(p.alpha);
-#pragma omp simd
-    for (i64 i = 0; i < width; ++i) d_skip[i] = alpha * d[i];
-    commit(d_skip, p.d_skip, row, width);
-  }
-  if (p.dropout.enabled) drop(d, p.dropout, row * width, width);
-  if (p.sums.results[2].data) {
-#pragma omp simd
-    for (i64 i = 0; i < width; ++i) d_bias[i] += d[i];
-  }
-}
-
 template <class T>
 void backward(const NormGradParams& p, i64 piece) {
   const i64 width = p.width, pieces = p.sums.pieces;
@@ -108,10 +41,9 @@ void backward(const NormGradParams& p, i64 piece) {
   const T *gamma = read_or(T(1), spare[0], p.gamma, width), share = T(1) / width;
   T* d_gamma = partial_sums<T>(p.sums, 0, piece);
   T* d_beta = partial_sums<T>(p.sums, 1, piece);
-  T* d_bias = partial_sums<T>(p.sums, 2, piece);
-  for (T* sums : {d_gamma, d_beta, d_bias}) std::fill_n(sums, width, T(0));
+  for (T* sums : {d_gamma, d_beta}) std::fill_n(sums, width, T(0));
   for (i64 row = p.rows * piece / pieces; row < p.rows * (piece + 1) / pieces; ++row) {
-    const T *dy = read(spare[1], p.dy, row, width), *x = read(spare[2], p.total, row, width);
+    const T *dy = read(spare[1], p.dy, row, width), *x = read(spare[2], p.x, row, width);
     const T mean = p.mean ? static_cast<const T*>(p.mean)[row] : 0;
     const T inv_std = static_cast<const T*>(p.inv_std)[row];
     // With u = dy gamma, dx = inv_std (u - E[u] - normal E[u normal]).
@@ -127,7 +59,6 @@ void backward(const NormGradParams& p, i64 piece) {
       d_gamma[i] += gradient * normal;
       d_beta[i] += gradient;
     }
-    prologue_backward(p, row, dx, d_bias, spare[1]);
     commit(dx, p.dx, row, width);
   }
 }

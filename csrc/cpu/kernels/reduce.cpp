@@ -1,6 +1,6 @@
 #include "common/reduce.h"
 
-#include "cpu/kernel.h"
+#include "cpu/rowwise.h"
 
 namespace {
 
@@ -13,28 +13,6 @@ using Wide = std::conditional_t<is_same<T, float>, double, T>;
 template <class T>
 T finished(Wide<T> total, const ReduceParams& p) {
   return p.divisor == 1 ? T(total) : T(total / p.divisor);
-}
-
-template <class Reducer, class T>
-T reduce_run(const T* x, i64 count) {
-  constexpr int kLanes = 2 * kVectorBytes / sizeof(T);
-  T lanes[kLanes], total = Reducer::template identity<T>();
-  i64 i = 0;
-  if (count >= kLanes) {
-    std::copy_n(x, kLanes, lanes);
-    for (i = kLanes; i + kLanes <= count; i += kLanes) {
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) {
-        lanes[lane] = Reducer::combine(lanes[lane], x[i + lane]);
-      }
-    }
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-      for (int k = 0; k < half; ++k) lanes[k] = Reducer::combine(lanes[k], lanes[k + half]);
-    }
-    total = lanes[0];
-  }
-  for (; i < count; ++i) total = Reducer::combine(total, x[i]);
-  return total;
 }
 
 template <class Reducer, class T>

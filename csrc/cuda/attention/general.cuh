@@ -15,6 +15,8 @@ struct Tiling {
   using Streamed = Tile<T, STEP, COLUMNS>;
   static constexpr int kColumns = COLUMNS, kPart = PART, kRows = 16 * WARPS, kStep = STEP;
   static constexpr int kThreads = kWarp * WARPS;
+  template <bool MASKED, bool TRANSPOSED>
+  using Walk = ::Walk<MASKED, TRANSPOSED, kRows, 16, STEP>;
 
   // Shared memory holds two streamed tiles for each stage, the resident ones, and then statistics.
   static MF_INLINE Streamed streamed(int stage, int which) {
@@ -24,22 +26,27 @@ struct Tiling {
     return {streamed(STAGES, 0).data + which * Resident::kBytes};
   }
   static MF_INLINE Compute<T>* statistics(int stage, int which) {
-    return reinterpret_cast<Compute<T>*>(resident(2).data) + (3 * stage + which) * STEP;
+    return reinterpret_cast<Compute<T>*>(resident(2).data) + (2 * stage + which) * STEP;
   }
 
-  // Calls load(step, stage) and later use(step, stage) for the steps in [first, end). With two
-  // stages, each step loads while the one before is in use.
-  template <class Load, class Use>
-  static MF_INLINE void stream(int first, int end, Load load, Use use) {
+  // Calls load(column, stage) for each step of the walk, and later use(column, kind, stage) in the
+  // warps whose own step it is. With two stages, each step loads while the one before is in use.
+  template <class Walk, class Load, class Use>
+  static MF_INLINE void stream(Walk walk, Load load, Use use) {
+    int column = 0;
+    u32 kind = 0;  // of the step that is ready for use; zero if this warp has none
+    const auto note_step = [&] {
+      column = walk.column(), kind = !walk.is_done() && walk.is_own() ? walk.kind : 0;
+    };
     MF_NO_UNROLL
-    for (int step = first; step < end + STAGES - 1; ++step) {
-      if (step < end) load(step, u32(step) % STAGES);
-      if (STAGES == 1) finish_copies();
-      const int ready = step - (STAGES - 1);
-      if (ready >= first) use(ready, u32(ready) % STAGES);
+    for (u32 turn = 0;; ++turn, walk.advance()) {
+      if (!walk.is_done()) load(walk.column(), turn % STAGES);
+      if (STAGES == 1) finish_copies(), note_step();
+      if (kind) use(column, kind, (turn + 1) % STAGES);
       finish_copies();
+      if (walk.is_done()) return;
+      note_step();
     }
-    finish_copies();  // of the resident tiles, if there was no step
   }
 };
 
@@ -62,11 +69,11 @@ struct Assignment {
 
 // Starts to load one step's keys and values.
 template <class Config>
-MF_INLINE void load_keys(const AttentionParams& p, const Sequence& s, int key_head, int step,
+MF_INLINE void load_keys(const AttentionParams& p, const Sequence& s, int key_head, int key,
                          int stage) {
   using T = typename Config::T;
   const Matrix<T> k = s.by_key<T>(p.k, key_head, p.head_size);
   const Matrix<T> v = s.by_key<T>(p.v, key_head, p.value_size);
-  load_tile<Config::kThreads>(Config::streamed(stage, 0), k.from(step * Config::kStep));
-  load_tile<Config::kThreads>(Config::streamed(stage, 1), v.from(step * Config::kStep));
+  load_tile<Config::kThreads>(Config::streamed(stage, 0), k.from(key));
+  load_tile<Config::kThreads>(Config::streamed(stage, 1), v.from(key));
 }

@@ -27,10 +27,9 @@ struct Ring {
     if (++next == SLOTS) next = 0, parity ^= 1;
     return slot;
   }
-  // For the producer: the next slot, which will count as full once `bytes` have been copied.
-  MF_INLINE int reserve(int bytes) {
+  // For the producer, which must then tell the slot's barrier how many bytes will fill it.
+  MF_INLINE int reserve() {
     free(next).wait(parity ^ 1);  // on the first lap this returns at once
-    full(next).arrive_and_expect(bytes);
     return advance();
   }
   // For a consumer warp, which must acquire and release every slot, whether it needs it or not.
@@ -44,16 +43,46 @@ struct Ring {
   }
   // Instead, where the lanes have read the slot themselves and not through the tensor cores.
   MF_INLINE void release_after_reading(int slot) const { free(slot).arrive(); }
-  MF_INLINE void skip(int count) {
-    MF_NO_UNROLL
-    for (int i = 0; i < count; ++i) release(acquire());
-  }
 };
 
 struct Task {
   Sequence s;
   int head, row;  // of the resident tiles
+  int slot;       // that they are in
   int part;       // the first of a consumer's 64 rows within them
+};
+
+// The order of the tasks. A block that is free takes the next, so masks need no plan.
+//
+// Neighbouring tasks are of one head, and share its streamed rows in the L2 cache. The last heads,
+// enough to go twice round the blocks, go together instead, with their longest tasks first under a
+// causal mask, so that all blocks finish at once.
+template <bool TRANSPOSED>
+struct Schedule {
+  const u32 rows_in_tile, heads, tiles, matrices, last_matrices;
+
+  MF_INLINE Schedule(const AttentionParams& p, int rows_in_tile, u32 spread)
+      : rows_in_tile(rows_in_tile),
+        heads(TRANSPOSED ? p.key_heads * spread : p.heads),
+        tiles(steps_over(TRANSPOSED ? p.keys : p.queries, rows_in_tile)),
+        matrices(u32(p.batch) * heads),
+        last_matrices(min(u32(steps_over(2 * gridDim.x, tiles)), matrices)) {}
+
+  // Each task ends in one claim, and the last of these leaves the counter at zero again.
+  MF_INLINE u32 claim(u32* counter) const {
+    return gridDim.x + same_in_warp(lane() == 0 ? atomicInc(counter, matrices * tiles - 1) : 0);
+  }
+
+  // Each kernel starts with the heads that the one before is likely to have left in the cache.
+  MF_INLINE bool find(Task& task, u32 number) const {
+    const u32 later = matrices * tiles - 1 - number;  // how many tasks follow
+    const bool is_late = later < last_matrices * tiles;
+    u32 matrix = is_late ? later % last_matrices : later / tiles;
+    u32 tile = is_late ? later / last_matrices : later % tiles;
+    if (TRANSPOSED) matrix = matrices - 1 - matrix, tile = tiles - 1 - tile;
+    task.s.batch = matrix / heads, task.head = matrix % heads, task.row = tile * rows_in_tile;
+    return number < matrices * tiles;
+  }
 };
 
 // RESIDENTS tiles stay for a task; a step streams two tiles, each through a slot of its own.
@@ -65,7 +94,11 @@ struct Pipeline {
   static constexpr int kColumns = COLUMNS, kRows = 64 * CONSUMERS, kStep = STEP;
   static constexpr int kThreads = 128 * (CONSUMERS + 1);
 
-  // Shared memory holds two tasks' resident tiles, the slots, their statistics, and the barriers.
+  template <bool MASKED, bool TRANSPOSED>
+  using Walk = ::Walk<MASKED, TRANSPOSED, kRows, 64, STEP>;
+
+  // Shared memory holds two tasks' resident tiles, the slots, their statistics, where each of the
+  // two tasks is, and the barriers.
   static MF_INLINE Resident resident(int slot, int which) {
     return {shared_memory + (slot * RESIDENTS + which) * Resident::kBytes};
   }
@@ -75,37 +108,52 @@ struct Pipeline {
   static MF_INLINE float* statistics(int slot) {
     return reinterpret_cast<float*>(streamed(SLOTS).data) + slot * STEP;
   }
-  Ring<2> residents = {reinterpret_cast<Barrier*>(statistics(SLOTS))};
+  static MF_INLINE int4* place(
+      int slot) {  // batch, head and row; the row is -1 after the last task
+    return reinterpret_cast<int4*>(statistics(SLOTS)) + slot;
+  }
+  Ring<2> residents = {reinterpret_cast<Barrier*>(place(2))};
   Ring<SLOTS> stream = {residents.barriers + 4};
   const int warp = same_in_warp(threadIdx.x / kWarp);
 
+  u32 spread = 1;    // so many heads of tasks share a head of the resident tensors
   int sending = -1;  // the resident slot that a consumer's last results are leaving from
 
   MF_INLINE int warp_row() const { return warp % 4 * 16; }
 
-  // Calls produce(task) in one warp and consume(task) in the consumers, for each of this block's
-  // tiles of `rows` x `heads`.
-  template <class Produce, class Consume>
-  MF_INLINE void run(const AttentionParams& p, int rows, int heads, bool last_first,
-                     Produce produce, Consume consume) {
+  // Calls produce(task) in one warp and consume(task) in the consumers, for each task that this
+  // block takes. The resident tiles come from `maps`: they are keys if TRANSPOSED, else queries.
+  template <bool TRANSPOSED, class Produce, class Consume>
+  MF_INLINE void run(const AttentionParams& p, const TensorMap* maps, u32* counter, Produce produce,
+                     Consume consume) {
     if (warp == 0 && is_elected()) {
       residents.init(CONSUMERS);
       stream.init(128 * CONSUMERS);
       fence_for_tma();
     }
-    const int diagonal = same_in_warp(int(diagonal_of(p, p.queries, p.keys)));
-    const Sequence s = {0, 0, int(p.queries), 0, int(p.keys), diagonal};
+    Task task = {Sequence(with_band(p, {0, p.queries, 0, p.keys}), 0)};
+    task.s.earliest = same_in_warp(task.s.earliest),
+    task.s.diagonal = same_in_warp(task.s.diagonal);
     __syncthreads();
     // The producer's warpgroup hands most of its registers to the consumers.
     constexpr int kPool = 512 / (CONSUMERS + 1) / 8 * 8 * (CONSUMERS + 1);
     constexpr int kMany = (kPool - 24) / CONSUMERS / 8 * 8, kFew = kPool - CONSUMERS * kMany;
     if (warp >= 4 * CONSUMERS) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFew));
-      if (warp == 4 * CONSUMERS && is_elected())
-        for_each_task(p, s, rows, heads, last_first, produce);
+      if (warp != 4 * CONSUMERS) return;
+      const Schedule<TRANSPOSED> schedule(p, kRows, spread);
+      MF_NO_UNROLL
+      for (u32 number = blockIdx.x;; number = schedule.claim(counter)) {
+        const bool found = schedule.find(task, number);
+        task.slot = residents.reserve();
+        if (is_elected()) announce(task, found, maps);
+        if (!found) return;
+        produce(task);
+      }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMany));
-      for_each_task(p, s, rows, heads, last_first, consume);
+      MF_NO_UNROLL
+      while (receive(task)) consume(task);
       release_sent();
     }
   }
@@ -117,60 +165,68 @@ struct Pipeline {
     return elected;
   }
 
-  // Under a causal mask a job is a long task and a short one, so that all jobs cost the same; and
-  // the consumers swap rows between the two, so that they all do as much. Neighbouring blocks work
-  // on one head, and share its streamed rows in the L2 cache. `last_first` starts with the heads
-  // that the kernel before is likely to have left there.
-  template <class Body>
-  MF_INLINE void for_each_task(const AttentionParams& p, const Sequence& s, int rows, u32 heads,
-                               bool last_first, Body body) const {
-    const u32 tiles = steps_over(rows, kRows), matrices = u32(p.batch) * heads;
-    const bool paired = p.mask_type != kNoMask && tiles * matrices > gridDim.x;
-    const u32 per_matrix = paired ? (tiles + 1) / 2 : tiles, jobs = per_matrix * matrices;
-    Task task = {s};
-    MF_NO_UNROLL
-    for (u32 turn = 2 * blockIdx.x; turn < 2 * jobs; turn += turn % 2 ? 2 * gridDim.x - 1 : 1) {
-      const u32 job = last_first ? jobs - 1 - turn / 2 : turn / 2;
-      const u32 matrix = job / per_matrix, tile = job % per_matrix;
-      const bool second = turn % 2;
-      if (second && (!paired || 2 * tile + 1 == tiles)) continue;
-      task.s.batch = matrix / heads, task.head = matrix % heads;
-      task.row = (second ? tiles - 1 - tile : tile) * kRows;
-      task.part = (second ? CONSUMERS - 1 - warp / 4 : warp / 4) * 64;
-      body(task);
-    }
-  }
-
   // For the producer.
-  MF_INLINE void fetch_residents(const Task& task, const TensorMap& first,
-                                 const TensorMap& second) {
-    const int slot = residents.reserve(RESIDENTS * Resident::kBytes);
-    MF_UNROLL
-    for (int i = 0; i < RESIDENTS; ++i) {
-      const TensorMap& map = i ? second : first;
-      fetch_tile(resident(slot, i), map, task.s.batch, task.head, task.row, residents.full(slot));
+  MF_INLINE void announce(const Task& task, bool found, const TensorMap* maps) const {
+    Barrier& full = residents.full(task.slot);
+    *place(task.slot) = {task.s.batch, task.head, found ? task.row : -1};
+    full.arrive_and_expect(found ? RESIDENTS * Resident::kBytes : 0);
+    if (!found) return;
+    const int head = task.head / spread;
+    MF_FOR_EACH(i, RESIDENTS) {
+      fetch_tile(resident(task.slot, i), maps[i], task.s.batch, head, task.row, full);
     }
   }
 
   template <bool WITH_STATISTICS = false>
   MF_INLINE void fetch_streamed(const TensorMap& map, int batch, int head, int row,
                                 const float* its_statistics = nullptr) {
-    const int slot = stream.reserve(Streamed::kBytes + (WITH_STATISTICS ? 4 * STEP : 0));
+    const int slot = stream.reserve();
+    if (!is_elected()) return;
+    stream.full(slot).arrive_and_expect(Streamed::kBytes + (WITH_STATISTICS ? 4 * STEP : 0));
     fetch_tile(streamed(slot), map, batch, head, row, stream.full(slot));
     if (WITH_STATISTICS) fetch_bytes(statistics(slot), its_statistics, 4 * STEP, stream.full(slot));
   }
 
+  template <bool MASKED>
   MF_INLINE void fetch_keys(const AttentionParams& p, const TensorMap& k, const TensorMap& v,
                             const Task& task) {
-    const int key_head = task.head / group_size(p), keys = task.s.keys_seen(task.row, kRows);
+    const int key_head = task.head / group_size(p);
     MF_NO_UNROLL
-    for (int key = 0; key < keys; key += STEP) {
-      fetch_streamed(k, task.s.batch, key_head, key);
-      fetch_streamed(v, task.s.batch, key_head, key);
+    for (auto walk = walk_of<MASKED, false>(p, task, task.head); !walk.is_done(); walk.advance()) {
+      fetch_streamed(k, task.s.batch, key_head, walk.column());
+      fetch_streamed(v, task.s.batch, key_head, walk.column());
     }
   }
 
-  // For a consumer. Its results leave through its rows of the resident tiles: meet_warpgroup, so
+  // The producer and each consumer work out the same steps for themselves.
+  template <bool MASKED, bool TRANSPOSED>
+  static MF_INLINE auto walk_of(const AttentionParams& p, const Task& task, int head) {
+    return Walk<MASKED, TRANSPOSED>(p, task.s, head, task.row, task.row + task.part);
+  }
+
+  // For a consumer. They swap rows from task to task, so that under a causal mask all do as much.
+  MF_INLINE bool receive(Task& task) {
+    task.slot = residents.acquire();
+    const int4 found = *place(task.slot);
+    task.s.batch = same_in_warp(found.x);
+    task.head = same_in_warp(found.y), task.row = same_in_warp(found.z);
+    task.part = (task.slot ? CONSUMERS - 1 - warp / 4 : warp / 4) * 64;
+    return task.row >= 0;
+  }
+
+  // Passes over the steps that only other consumers need, and says whether one of its own follows.
+  // It must hold no slot meanwhile, or the producer could not get past that one.
+  template <class Walk>
+  MF_INLINE bool skip_to_own(Walk& walk) {
+    MF_NO_UNROLL
+    for (; !walk.is_done() && !walk.is_own(); walk.advance()) {
+      stream.release(stream.acquire());
+      stream.release(stream.acquire());
+    }
+    return !walk.is_done();
+  }
+
+  // A consumer's results leave through its rows of the resident tiles: meet_warpgroup, so
   // that no warp is still reading them, then stage each result, and send.
   MF_INLINE void meet_warpgroup() const {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
@@ -193,15 +249,15 @@ struct Pipeline {
     }
   }
 
-  MF_INLINE void send(int slot, const Task& task, const TensorMap* maps, int count) {
+  MF_INLINE void send(const Task& task, const TensorMap* maps, int count) {
     release_sent();
     fence_for_tma();
     meet_warpgroup();
-    sending = slot;
+    sending = task.slot;
     if (!is_sender()) return;
     MF_UNROLL
     for (int i = 0; i < count; ++i) {
-      send_rows(resident(slot, i), task.part, maps[i], task.s.batch, task.head,
+      send_rows(resident(task.slot, i), task.part, maps[i], task.s.batch, task.head,
                 task.row + task.part);
     }
   }

@@ -3,11 +3,11 @@
 #include "cuda/attention/leaks.cuh"
 
 struct QueryGradientMaps {
-  TensorMap q, k, v, dout, out, dq;
+  TensorMap q_and_dout[2], k, v, out, dq;
 };
 
 struct KeyGradientMaps {
-  TensorMap q, k, v, dout, dk_and_dv[2];
+  TensorMap k_and_v[2], q, dout, dk_and_dv[2];
 };
 
 // Asks the L2 cache for what RowStatistics will read besides dout.
@@ -28,92 +28,95 @@ MF_INLINE void prefetch_statistics(const AttentionParams& p, const TensorMap& ou
   }
 }
 
-template <class Pipe, bool DROPOUT>
+template <class Pipe, class Scoring, bool BIAS_GRADIENT>
 __global__ void __launch_bounds__(Pipe::kThreads, 1)
     hopper_attention_query_gradient(MF_PARAMS(FlashGradParams) params,
-                                    MF_PARAMS(QueryGradientMaps) maps) {
+                                    MF_PARAMS(QueryGradientMaps) maps, u32* counter) {
   using T = typename Pipe::T;
   constexpr int kStep = Pipe::kStep;
-  const AttentionParams& p = params.gradients.forward;
+  const AttentionGradParams& g = params.gradients;
+  const AttentionParams& p = g.forward;
   Pipe pipe;
-  const Numbers<float, DROPOUT> numbers(p);
+  const Scoring scoring(p);
 
   const auto produce = [&](const Task& task) {
-    pipe.fetch_residents(task, maps.q, maps.dout);
-    prefetch_statistics<Pipe>(p, maps.out, task);
-    pipe.fetch_keys(p, maps.k, maps.v, task);
+    if (Pipe::is_elected()) prefetch_statistics<Pipe>(p, maps.out, task);
+    pipe.template fetch_keys<Scoring::kMasked>(p, maps.k, maps.v, task);
   };
 
   const auto consume = [&](const Task& task) {
     const Sequence& s = task.s;
     const int query = task.row + task.part + pipe.warp_row();
-    const int steps = steps_over(s.keys_seen(task.row + task.part, 64), kStep);
-    RowStatistics<T, void> statistics;
-    statistics.template compute<Pipe::kColumns>(params, s, task.head, query);
-    const int slot = pipe.residents.acquire();
-    const auto q = Pipe::resident(slot, 0), dout = Pipe::resident(slot, 1);
+    RowStatistics<Scoring> statistics;
+    statistics.template compute<Pipe::kColumns>(params, scoring, s, task.head, query);
+    const auto q = Pipe::resident(task.slot, 0), dout = Pipe::resident(task.slot, 1);
+    auto walk = Pipe::template walk_of<Scoring::kMasked, false>(p, task, task.head);
     float dq[Pipe::kColumns / 2] = {};
-    int previous = -1;  // the slot of the keys that the product into dq may still be reading
 
     MF_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      const Corner at = {task.head, query, step * kStep};
-      float probabilities[kStep / 2], ds[kStep / 2];
-      const int k = pipe.stream.acquire(), v = pipe.stream.acquire();
-      start_multiply_rows(probabilities, q, task.part, Pipe::streamed(k));
-      start_multiply_rows(ds, dout, task.part, Pipe::streamed(v));
-      const DropoutMask<DROPOUT, false, kStep / 2> kept(p, numbers, s.batch, at);
-      finish_product<1>(probabilities);
-      pipe.release_sent();
-      if (previous >= 0) pipe.stream.release(previous);
-      recompute_probabilities<T, void>(probabilities, statistics, p, numbers.scale, s, at);
-      pin(probabilities);
-      finish_product<0>(ds);
-      pipe.stream.release(v);
-      score_gradients<void>(ds, probabilities, statistics, kept);
-      u32 rounded[kStep / 4];
-      round_fragment<T>(rounded, ds);
-      start_accumulate(dq, rounded, Pipe::streamed(k));
-      previous = k;
+    while (pipe.skip_to_own(walk)) {
+      int previous = -1;  // the slot of the keys that the product into dq may still be reading
+      MF_NO_UNROLL
+      do {
+        const Corner at = {task.head, query, walk.column()};
+        float probabilities[kStep / 2], ds[kStep / 2];
+        const int k = pipe.stream.acquire(), v = pipe.stream.acquire();
+        start_multiply_rows(probabilities, q, task.part, Pipe::streamed(k));
+        start_multiply_rows(ds, dout, task.part, Pipe::streamed(v));
+        FragmentGradient<Scoring, false, kStep / 2> gradient(scoring, s, at, walk.kind);
+        walk.advance();
+        finish_product<1>(probabilities);
+        pipe.release_sent();
+        if (previous >= 0) pipe.stream.release(previous);
+        gradient.recompute_probabilities(probabilities, statistics);
+        pin(probabilities);
+        finish_product<0>(ds);
+        pipe.stream.release(v);
+        gradient.score_gradients(ds, probabilities, statistics, BIAS_GRADIENT ? &g.dbias : nullptr);
+        u32 rounded[kStep / 4];
+        round_fragment<T>(rounded, ds);
+        start_accumulate(dq, rounded, Pipe::streamed(k));
+        previous = k;
+      } while (walk.is_own());
+      finish_product<0>(dq);
+      pipe.stream.release(previous);
     }
-    finish_product<0>(dq);
-    if (previous >= 0) pipe.stream.release(previous);
-    pipe.stream.skip(2 * (steps_over(s.keys_seen(task.row, Pipe::kRows), kStep) - steps));
 
     if (may_have_leaked(dq, statistics.deltas)) {
-      redo_query_gradient(dq, statistics, params.gradients, numbers, s, {task.head, query, 0}, 0);
+      redo_query_gradient(dq, statistics, g, scoring, s, task.head, query, 0);
     }
     pipe.meet_warpgroup();
-    const float factor = numbers.scale * numbers.gain;
+    const float factor = scoring.scale * scoring.gain;
     pipe.stage(q, task, dq, {factor, factor});
-    pipe.send(slot, task, &maps.dq, 1);
+    pipe.send(task, &maps.dq, 1);
   };
 
-  pipe.run(p, p.queries, p.heads, true, produce, consume);
+  pipe.template run<false>(p, maps.q_and_dout, counter, produce, consume);
 }
 
-template <class Pipe, bool DROPOUT>
+template <class Pipe, class Scoring>
 __global__ void __launch_bounds__(Pipe::kThreads, 1)
     hopper_attention_key_gradients(MF_PARAMS(FlashGradParams) params,
-                                   MF_PARAMS(KeyGradientMaps) maps) {
+                                   MF_PARAMS(KeyGradientMaps) maps, u32* counter) {
   using T = typename Pipe::T;
   constexpr int kStep = Pipe::kStep;
   const AttentionParams& p = params.gradients.forward;
   Pipe pipe;
-  const Numbers<float, DROPOUT> numbers(p);
-  const int group = group_size(p), end = steps_over(p.queries, kStep);
+  const Scoring scoring(p);
+  pipe.spread = params.spread;
+  const int group = u32(group_size(p)) / pipe.spread;
 
   const auto produce = [&](const Task& task) {
-    pipe.fetch_residents(task, maps.k, maps.v);
     const int batch = task.s.batch;
     MF_NO_UNROLL
     for (int head = task.head * group; head < (task.head + 1) * group; ++head) {
+      auto walk = Pipe::template walk_of<Scoring::kMasked, true>(p, task, head);
       MF_NO_UNROLL
-      for (int step = task.s.first_to_see(task.row) / kStep; step < end; ++step) {
-        const i64 at = statistics_offset(params, batch, head, step * kStep);
-        pipe.template fetch_streamed<true>(maps.q, batch, head, step * kStep,
-                                           (float*)params.shifts + at);
-        pipe.template fetch_streamed<true>(maps.dout, batch, head, step * kStep,
+      for (; !walk.is_done(); walk.advance()) {
+        const int query = walk.column();
+        const i64 at = statistics_offset(params, batch, head, query);
+        pipe.template fetch_streamed<true>(maps.q, batch, head, query, (float*)params.shifts + at);
+        pipe.template fetch_streamed<true>(maps.dout, batch, head, query,
                                            (float*)params.deltas + at);
       }
     }
@@ -122,32 +125,33 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
   const auto consume = [&](const Task& task) {
     const Sequence& s = task.s;
     const int key = task.row + task.part + pipe.warp_row();
-    const int first = min(s.first_to_see(task.row + task.part) / kStep, end);
-    const int slot = pipe.residents.acquire();
-    const auto k = Pipe::resident(slot, 0), v = Pipe::resident(slot, 1);
+    const auto k = Pipe::resident(task.slot, 0), v = Pipe::resident(task.slot, 1);
     float dk[Pipe::kColumns / 2] = {}, dv[Pipe::kColumns / 2] = {};
 
     MF_NO_UNROLL
     for (int head = task.head * group; head < (task.head + 1) * group; ++head) {
-      pipe.stream.skip(2 * (first - s.first_to_see(task.row) / kStep));
+      auto walk = Pipe::template walk_of<Scoring::kMasked, true>(p, task, head);
       MF_NO_UNROLL
-      for (int step = first; step < end; ++step) {
-        const Corner at = {head, step * kStep, key};
+      while (pipe.skip_to_own(walk)) {
+        const Corner at = {head, walk.column(), key};
         float probabilities[kStep / 2], ds[kStep / 2];
         const int q = pipe.stream.acquire(), dout = pipe.stream.acquire();
-        const ColumnStatistics<float> statistics = {Pipe::statistics(q), Pipe::statistics(dout)};
+        const ColumnStatistics<float> statistics = {
+            Pipe::statistics(q), Pipe::statistics(dout),
+            (float*)params.factors + statistics_offset(params, s.batch, head, at.query)};
         start_multiply_rows(probabilities, k, task.part, Pipe::streamed(q));
         start_multiply_rows(ds, v, task.part, Pipe::streamed(dout));
-        const DropoutMask<DROPOUT, true, kStep / 2> kept(p, numbers, s.batch, at);
+        FragmentGradient<Scoring, true, kStep / 2> gradient(scoring, s, at, walk.kind);
+        walk.advance();
         finish_product<1>(probabilities);
         pipe.release_sent();
-        recompute_probabilities<T, void>(probabilities, statistics, p, numbers.scale, s, at);
+        gradient.recompute_probabilities(probabilities, statistics);
         pin(probabilities);
         finish_product<0>(ds);
-        score_gradients<void>(ds, probabilities, statistics, kept);
+        gradient.score_gradients(ds, probabilities, statistics);
         u32 rounded[kStep / 4], rounded_ds[kStep / 4];
         round_fragment<T>(rounded, probabilities);
-        kept.apply_to_pairs(rounded);
+        gradient.kept.apply_to_pairs(rounded);
         round_fragment<T>(rounded_ds, ds);
         pin(rounded_ds);
         start_accumulate(dv, rounded, Pipe::streamed(dout));
@@ -161,11 +165,11 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
 
     clear_unseen(dk, dv, s, key);
     pipe.meet_warpgroup();
-    const float gain = numbers.gain, factor = numbers.scale * gain;
+    const float gain = scoring.gain, factor = scoring.scale * gain;
     pipe.stage(k, task, dk, {factor, factor});
     pipe.stage(v, task, dv, {gain, gain});
-    pipe.send(slot, task, maps.dk_and_dv, 2);
+    pipe.send(task, maps.dk_and_dv, 2);
   };
 
-  pipe.run(p, p.keys, p.key_heads, false, produce, consume);
+  pipe.template run<true>(p, maps.k_and_v, counter, produce, consume);
 }

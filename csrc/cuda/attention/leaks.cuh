@@ -45,75 +45,87 @@ MF_INLINE Pack<C, 2> column_at(const C (&x)[kSquare], int column) {
 }
 
 // sums += weights @ (16 rows of b), over the keys that each query sees.
-template <class Bias, class T, class C, int N>
+template <class T, class C, int N, class Mask>
 MF_INLINE void accumulate_visible(C (&sums)[N], const C (&weights)[kSquare], Matrix<T> b,
-                                  const AttentionParams& p, const Sequence& s, Corner at) {
-  C mask[kSquare] = {};
-  if constexpr (!is_same<Bias, void>) add_bias<Bias, false>(mask, p.bias, s, at);
-  hide<false>(mask, s, at, -math::infinity<C>());
+                                  const Mask& mask) {
+  C hidden[kSquare] = {};
+  mask.hide(hidden, C(1));
   MF_NO_UNROLL
   for (int key = 0; key < min(16, b.rows); ++key) {
-    const Pack<C, 2> weight = column_at(weights, key), added = column_at(mask, key);
+    const Pack<C, 2> weight = column_at(weights, key), is_hidden = column_at(hidden, key);
     const T* element = b.at(key, lane_column());
     MF_FOR_EACH(i, N) {
       if (half_of(i)) continue;  // sums[i] and sums[i + 2] lie in one column
       const C value = lane_column() + column_of(i) < b.columns ? convert<C>(*element) : 0;
       element += (i % 2 ? 7 : 1) * b.column_stride;
       MF_FOR_EACH(half, 2) {
-        if (added.at[half] != -math::infinity<C>()) sums[i + 2 * half] += weight.at[half] * value;
+        if (!is_hidden.at[half]) sums[i + 2 * half] += weight.at[half] * value;
       }
     }
   }
 }
 
-// The forward pass again, for a warp's queries, the keys [at.key, end) and the columns from
-// `column`.
-template <class T, class Bias, class C, int N, bool DROPOUT>
-MF_INLINE void redo_output(C (&out)[N], C (&factor)[2], const AttentionParams& p,
-                           const Numbers<C, DROPOUT>& numbers, const Sequence& s, Corner at,
-                           int end, int column) {
-  const int key_head = at.head / group_size(p);
-  OnlineSoftmax<T, Bias> softmax;
-  MF_FOR_EACH(i, N) out[i] = 0;
+// Calls body(corner, kind) for each 16 keys in `keys` of which a warp's queries may see some.
+template <class Scoring, class Body>
+MF_INLINE void for_each_square(const AttentionParams& p, const Sequence& s, int head, int query,
+                               Span keys, Body body) {
+  const Span seen = s.band<false>().met_by(query, 16);
   MF_NO_UNROLL
-  for (; at.key < min(end, s.keys_seen(at.query, 16)); at.key += 16) {
+  for (int key = max(keys.first, seen.first / 16 * 16); key < min(keys.end, seen.end); key += 16) {
+    const u32 kind = Scoring::kMasked ? kind_at<false, 16>(p.mask, s.batch, head, query, key) : 0;
+    if (!Scoring::kMasked || kind & kSomeSeen) body(Corner{head, query, key}, kind);
+  }
+}
+
+// The forward pass again, for a warp's queries, some keys, and the columns from `column`.
+template <class Scoring, class C, int N>
+MF_INLINE void redo_output(C (&out)[N], C (&factor)[2], const Scoring& scoring, const Sequence& s,
+                           int head, int query, Span keys, bool with_sinks, int column) {
+  using T = typename Scoring::T;
+  const AttentionParams& p = scoring.p;
+  const int key_head = head / group_size(p);
+  OnlineSoftmax<Scoring> softmax = {scoring};
+  if (with_sinks) softmax.begin_with_sinks(s, head, query);
+  MF_FOR_EACH(i, N) out[i] = 0;
+  for_each_square<Scoring>(p, s, head, query, keys, [&](Corner at, u32 kind) {
+    const typename Scoring::template Mask<false, kSquare> mask(p, s, at, kind);
     C scores[kSquare];
-    multiply_plainly(scores, s.by_query<T>(p.q, at.head, p.head_size).from(at.query),
+    multiply_plainly(scores, s.by_query<T>(p.q, head, p.head_size).from(query),
                      s.by_key<T>(p.k, key_head, p.head_size).from(at.key));
-    softmax.absorb(scores, p, numbers.scale, s, at);
-    DropoutMask<DROPOUT, false, kSquare>(p, numbers, s.batch, at).apply(scores);
+    softmax.absorb(scores, mask);
+    typename Scoring::template Kept<false, kSquare>(p, scoring.dropout, s.batch, at).apply(scores);
     softmax.correct(out);
     const Matrix<T> v = s.by_key<T>(p.v, key_head, p.value_size).from(at.key, column);
-    accumulate_visible<Bias>(out, scores, v, p, s, at);
-  }
-  softmax.finish(factor, numbers.gain);
+    accumulate_visible(out, scores, v, mask);
+  });
+  softmax.finish(factor);
 }
 
-template <class T, class Bias, class C, int N, bool DROPOUT>
-MF_INLINE void redo_query_gradient(C (&dq)[N], const RowStatistics<T, Bias>& statistics,
-                                   const AttentionGradParams& g, const Numbers<C, DROPOUT>& numbers,
-                                   const Sequence& s, Corner at, int column) {
+template <class Scoring, class C, int N>
+MF_INLINE void redo_query_gradient(C (&dq)[N], const RowStatistics<Scoring>& statistics,
+                                   const AttentionGradParams& g, const Scoring& scoring,
+                                   const Sequence& s, int head, int query, int column) {
+  using T = typename Scoring::T;
   const AttentionParams& p = g.forward;
-  const int key_head = at.head / group_size(p);
+  const int key_head = head / group_size(p);
   MF_FOR_EACH(i, N) dq[i] = 0;
-  MF_NO_UNROLL
-  for (; at.key < s.keys_seen(at.query, 16); at.key += 16) {
+  for_each_square<Scoring>(p, s, head, query, {0, s.keys}, [&](Corner at, u32 kind) {
+    FragmentGradient<Scoring, false, kSquare> gradient(scoring, s, at, kind);
     const Matrix<T> k = s.by_key<T>(p.k, key_head, p.head_size).from(at.key);
     C probabilities[kSquare], ds[kSquare];
-    multiply_plainly(probabilities, s.by_query<T>(p.q, at.head, p.head_size).from(at.query), k);
-    recompute_probabilities<T, Bias>(probabilities, statistics, p, numbers.scale, s, at);
-    multiply_plainly(ds, s.by_query<T>(g.dout, at.head, p.value_size).from(at.query),
+    multiply_plainly(probabilities, s.by_query<T>(p.q, head, p.head_size).from(query), k);
+    gradient.recompute_probabilities(probabilities, statistics);
+    multiply_plainly(ds, s.by_query<T>(g.dout, head, p.value_size).from(query),
                      s.by_key<T>(p.v, key_head, p.value_size).from(at.key));
-    const DropoutMask<DROPOUT, false, kSquare> kept(p, numbers, s.batch, at);
-    score_gradients<Bias>(ds, probabilities, statistics, kept);
-    accumulate_visible<Bias>(dq, ds, k.from(0, column), p, s, at);
-  }
+    gradient.score_gradients(ds, probabilities, statistics);
+    accumulate_visible(dq, ds, k.from(0, column), gradient.mask);
+  });
 }
 
-// Keys that the causal mask hides from every query have no gradient, whatever they hold.
+// Keys that the band hides from every query have no gradient, whatever they hold.
 template <class C, int N>
 MF_INLINE void clear_unseen(C (&dk)[N], C (&dv)[N], const Sequence& s, int key) {
-  const int seen = s.keys_seen(0, s.queries);
-  if (key + 16 <= seen) return;
-  MF_FOR_EACH(i, N) if (key + lane_row() + 8 * half_of(i) >= seen) dk[i] = dv[i] = 0;
+  const Span seen = s.band<false>().met_by(0, s.queries);
+  if (seen.has(key) && seen.has(key + 15)) return;
+  MF_FOR_EACH(i, N) if (!seen.has(key + lane_row() + 8 * half_of(i))) dk[i] = dv[i] = 0;
 }

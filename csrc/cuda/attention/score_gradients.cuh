@@ -15,6 +15,7 @@ struct FlashGradParams {
   void* deltas;
   void* factors;  // null without a bias
   i64 padded_queries;
+  i64 spread;  // on Hopper, so many heads of dk and dv are parts of one key head's
 };
 
 MF_INLINE i64 statistics_offset(const FlashGradParams& p, int batch, int head, int query) {
@@ -22,39 +23,47 @@ MF_INLINE i64 statistics_offset(const FlashGradParams& p, int batch, int head, i
 }
 
 // The statistics of a thread's two queries, where a fragment's rows are queries.
-template <class T, class Bias>
+template <class Scoring>
 struct RowStatistics {
+  using T = typename Scoring::T;
   using C = Compute<T>;
   C shifts[2];  // the log-sum-exp as an exponent; infinite where all probabilities must be zero
   C deltas[2] = {};
-  C factors[2];  // with a bias, a shift is the largest score alone, and this is 1 / total
-  static constexpr bool kBiased = !is_same<Bias, void>;
+  C factors[2] = {1, 1};  // what puts right the rounding of a shift that a bias has made huge
 
   // Works them out for a warp's 16 queries, and leaves a copy for the second kernel.
   template <int COLUMNS>
-  MF_INLINE void compute(const FlashGradParams& params, const Sequence& s, int head, int query) {
-    const AttentionParams& p = params.gradients.forward;
-    const Matrix<C> lse = s.by_query<C>(p.lse, head, 1 + kBiased).from(query);
+  MF_INLINE void compute(const FlashGradParams& params, const Scoring& scoring, const Sequence& s,
+                         int head, int query) {
+    const AttentionGradParams& g = params.gradients;
+    const AttentionParams& p = g.forward;
+    const Matrix<C> lse = s.by_query<C>(p.lse, head, 1).from(query);
     MF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = lane_row() + 8 * half;
       shifts[half] = row < lse.rows ? *lse.at(row, 0) : -math::infinity<C>();
-      if (kBiased) factors[half] = shifts[half] == -math::infinity<C>() ? 0 : 1 / *lse.at(row, 1);
+      if (Scoring::kBiased && shifts[half] != -math::infinity<C>()) {
+        factors[half] = Scoring::divide(1, *lse.at(row, 1));
+      }
     }
     add_products<COLUMNS>(s.by_query<T>(p.out, head, p.value_size).from(query),
-                          s.by_query<T>(params.gradients.dout, head, p.value_size).from(query));
+                          s.by_query<T>(g.dout, head, p.value_size).from(query));
     MF_UNROLL
     for (int half = 0; half < 2; ++half) {
+      const int row = query + lane_row() + 8 * half;
+      const C product = warp_reduce<4>(deltas[half], Sum());
       const bool blind = shifts[half] == -math::infinity<C>();
-      shifts[half] = blind ? math::infinity<C>() : shifts[half] * Exponential<T, Bias>::kUnit;
+      if (blind) shifts[half] = math::infinity<C>();
       // Dropout's gain is in `out`, but dP goes without it.
-      deltas[half] = warp_reduce<4>(deltas[half], Sum()) * C(1 - real_of(p.dropout_p));
-      if (blind) deltas[half] = 0;
-      const i64 at = statistics_offset(params, s.batch, head, query + lane_row() + 8 * half);
-      if (lane_column() == 0) {
-        static_cast<C*>(params.shifts)[at] = shifts[half];
-        static_cast<C*>(params.deltas)[at] = deltas[half];
-        if (kBiased) static_cast<C*>(params.factors)[at] = factors[half];
+      deltas[half] = blind ? 0 : product * C(1 - real_of(p.dropout_p));
+      if (lane_column() != 0) continue;
+      const i64 at = statistics_offset(params, s.batch, head, row);
+      static_cast<C*>(params.shifts)[at] = shifts[half];
+      static_cast<C*>(params.deltas)[at] = deltas[half];
+      if (Scoring::kBiased) static_cast<C*>(params.factors)[at] = factors[half];
+      if (g.dsinks.data && row < s.queries) {
+        const C weight = Scoring::exp(scoring.sink(s, head, row) - shifts[half]) * factors[half];
+        *s.by_query<C>(g.dsinks, head, 1).at(row, 0) = -weight * product;
       }
     }
   }
@@ -92,20 +101,18 @@ struct RowStatistics {
     }
   }
 
-  static constexpr bool kTransposed = false;
   MF_INLINE C shift(int i) const { return shifts[half_of(i)]; }
   MF_INLINE C delta(int i) const { return deltas[half_of(i)]; }
   MF_INLINE C factor(int i) const { return factors[half_of(i)]; }
 };
 
-// The same from shared memory, where a fragment's columns are queries.
+// The same from memory, where a fragment's columns are queries.
 template <class C>
 struct ColumnStatistics {
   const C* shifts;
   const C* deltas;
   const C* factors;
 
-  static constexpr bool kTransposed = true;
   MF_INLINE C shift(int i) const { return of_column(shifts, i); }
   MF_INLINE C delta(int i) const { return of_column(deltas, i); }
   MF_INLINE C factor(int i) const { return of_column(factors, i); }
@@ -115,28 +122,50 @@ struct ColumnStatistics {
   }
 };
 
-// Turns q @ k.T into P.
-template <class T, class Bias, class C, int N, class Statistics>
-MF_INLINE void recompute_probabilities(C (&x)[N], const Statistics& statistics,
-                                       const AttentionParams& p, C scale, const Sequence& s,
-                                       Corner at) {
-  using Exp = Exponential<T, Bias>;
-  if constexpr (!Exp::kFolded) multiply(x, scale);
-  if constexpr (!is_same<Bias, void>) add_bias<Bias, Statistics::kTransposed>(x, p.bias, s, at);
-  const C factor = Exp::kFolded ? scale * Exp::kUnit : 1;
-  MF_UNROLL
-  for (int i = 0; i < N; ++i) x[i] = Exp::of(x[i] * factor - statistics.shift(i));
-  if constexpr (!is_same<Bias, void>) MF_FOR_EACH(i, N) x[i] *= statistics.factor(i);
-  hide<Statistics::kTransposed>(x, s, at, C(0));
-}
+// One fragment's way from the two products to dS, short of the scale and of dropout's gain.
+template <class Scoring, bool TRANSPOSED, int N>
+struct FragmentGradient {
+  using C = typename Scoring::C;
+  const Scoring& scoring;
+  const typename Scoring::template Mask<TRANSPOSED, N> mask;
+  const typename Scoring::template Kept<TRANSPOSED, N> kept;
+  C slopes[N];  // of the cap
 
-// Turns dP into dS, short of dropout's gain.
-template <class Bias, class C, int N, class Statistics, class Mask>
-MF_INLINE void score_gradients(C (&dp)[N], const C (&probabilities)[N],
-                               const Statistics& statistics, const Mask& kept) {
-  MF_UNROLL
-  for (int i = 0; i < N; ++i) {
-    dp[i] = probabilities[i] * (kept.apply(dp[i], i) - statistics.delta(i));
-    if (!is_same<Bias, void> && probabilities[i] == 0) dp[i] = 0;  // a hidden value may be NaN
+  MF_INLINE FragmentGradient(const Scoring& scoring, const Sequence& s, Corner at, u32 kind)
+      : scoring(scoring),
+        mask(scoring.p, s, at, kind),
+        kept(scoring.p, scoring.dropout, s.batch, at) {}
+
+  // Turns q @ k.T into P.
+  template <class Statistics>
+  MF_INLINE void recompute_probabilities(C (&x)[N], const Statistics& statistics) {
+    C factor = scoring.apply_cap(x);
+    if constexpr (Scoring::kCapped) MF_FOR_EACH(i, N) slopes[i] = 1 - x[i] * x[i];
+    factor = scoring.apply_bias(x, factor, mask);
+    MF_FOR_EACH(i, N) x[i] = Scoring::exp(x[i] * factor - statistics.shift(i));
+    if (Scoring::kBiased && mask.has(kSomeAdded)) MF_FOR_EACH(i, N) x[i] *= statistics.factor(i);
+    mask.hide(x, C(0));
   }
-}
+
+  // Turns dP into dS. On the way it is the gradient of the bias, which goes to `dbias` if given.
+  template <class Statistics>
+  MF_INLINE void score_gradients(C (&dp)[N], const C (&probabilities)[N],
+                                 const Statistics& statistics,
+                                 const AttentionTensor* dbias = nullptr) const {
+    MF_FOR_EACH(i, N) dp[i] = probabilities[i] * (kept.apply(dp[i], i) - statistics.delta(i));
+    if (dbias) mask.hide(dp, C(0)), add_bias_gradient(*dbias, dp);
+    if constexpr (Scoring::kCapped) MF_FOR_EACH(i, N) dp[i] *= slopes[i];
+    if constexpr (Scoring::kMasked) mask.hide(dp, C(0));  // a hidden key or value may be NaN
+  }
+
+  // The additions meet only where dbias is broadcast; a deterministic plan gives it every axis.
+  MF_INLINE void add_bias_gradient(const AttentionTensor& dbias, const C (&ds)[N]) const {
+    const Sequence& s = mask.s;
+    C* data = static_cast<C*>(dbias.data) + offset_of(dbias, s.batch, 0, mask.at.head);
+    MF_FOR_EACH(i, N) {
+      const int query = query_of<TRANSPOSED>(mask.at, i), key = key_of<TRANSPOSED>(mask.at, i);
+      C* element = data + query * dbias.row_stride + key * dbias.column_stride;
+      if (query < s.queries && key < s.keys) atomicAdd(element, ds[i] * scoring.gain);
+    }
+  }
+};

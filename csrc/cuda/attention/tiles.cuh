@@ -48,6 +48,7 @@ struct Matrix {
   MF_INLINE Matrix from(int row, int column = 0) const {
     return {at(row, column), row_stride, column_stride, rows - row, columns - column};
   }
+  MF_INLINE Matrix transposed() const { return {data, column_stride, row_stride, columns, rows}; }
   MF_INLINE bool moves_in_chunks() const {
     return column_stride == 1 && (u64(data) / sizeof(T) | row_stride | columns) % kChunk<T> == 0;
   }

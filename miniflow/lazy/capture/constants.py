@@ -6,6 +6,7 @@ from miniflow.core.live import Live
 from miniflow.core.modes import switched
 from miniflow.core.tensor import wrap
 from miniflow.lazy.ir import Boundary, Instruction, Ref, Value
+from miniflow.ops.creation import filled
 from miniflow.runtime.storage import Storage
 
 
@@ -52,8 +53,9 @@ class Evaluator:
                     x = wrap(storage, x.meta, x.offset)
                 operands.append(x)
             results = instruction.expr(*operands)
-        for ref, y in zip(
-            instruction.outputs, results if isinstance(results, tuple) else [results]
-        ):
-            if ref:
-                self._known[ref.value] = y._storage
+            for ref, y in zip(
+                instruction.outputs, results if isinstance(results, tuple) else [results]
+            ):
+                if ref:  # a pass may have given it another layout
+                    y = y if y._meta.same_layout(ref.meta) else filled(ref.meta, y)
+                    self._known[ref.value] = y._storage

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from miniflow.lazy.ir import Boundary, Instruction, Program, operand_key
+from miniflow.lazy.ir import Boundary, Instruction, Program, meta_of, operand_key
 
 
 def run(program: Program) -> None:
     # A value that is overwritten later would only have to be copied again.
-    overwritten = {
-        instruction.operands[i].value
-        for instruction in program.instructions
-        for i in instruction.written
-    }
+    overwritten = program.overwritten()
     first: dict[object, Instruction] = {}
     kept = []
     for instruction in program.instructions:
@@ -20,7 +16,11 @@ def run(program: Program) -> None:
         is_pure = not instruction.written and not isinstance(instruction.expr, Boundary)
         is_pure = is_pure and not instruction.expr.is_collective
         if is_pure and overwritten.isdisjoint(instruction.defines()):
-            key = (instruction.expr, instruction.region, *map(operand_key, instruction.operands))
+            operands, layouts = (
+                map(operand_key, instruction.operands),
+                map(meta_of, instruction.outputs),
+            )
+            key = (instruction.expr, instruction.region, *operands, *layouts)
             original = first.setdefault(key, instruction)
         if original is instruction:
             kept.append(instruction)

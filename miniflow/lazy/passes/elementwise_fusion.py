@@ -1,143 +1,155 @@
-"""Merges chains of elementwise ops into one formula, so that the middle never reaches memory.
+"""Fuses formulas with one another and into anchors, so that what lies between never reaches memory.
 
-An op merges into the first op that reads it. Whatever later ops still need stays an output.
-Each link keeps its rounding, so the results are those of eager mode.
+An anchor is an op with a loop along rows: a norm, a softmax, a loss, rotary or a reduction. Each op
+that has formulas tries to join the kernels that make its operands, and those that read the same.
+merging.py says whether two loops can be one; this file, whether the order of the program allows it.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import heapq
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from miniflow.base.meta import Meta
-from miniflow.lazy.ir import Instruction, Program, Ref, Value, meta_of, operand_key
-from miniflow.lazy.passes.windows import seen_like
-from miniflow.ops.inplace import Update
-from miniflow.ops.pointwise import Pointwise, TypedFormulas
-from miniflow.primitives.formula.expr import (
-    Expr,
-    depends_on_position,
-    load,
-    loads,
-    substitute,
-    walk,
-)
-from miniflow.runtime.params import constant
+from miniflow.lazy.ir import Boundary, Instruction, Program, Value
+from miniflow.lazy.passes.copies import copied_window
+from miniflow.lazy.passes.merging import merged
+from miniflow.lazy.passes.nest import Nest, nests_of
 
-Formulas = tuple[Expr, ...]
+# The earlier of two kernels moves down to the later, and all that depends on it moves further.
+# These limits keep that from stretching the lives of its operands, and keep the pass linear.
+_FARTHEST = 64  # instructions
+_MOST_FOLLOWERS = 16
 
 
-class Chain(TypedFormulas):
-    """Merged formulas. Their operands alone may no longer tell the shape."""
-
-    meta: Meta
-
-    def layout(self, formulas: Formulas, *metas: Meta) -> Meta:
-        return self.meta
+@dataclass(eq=False)
+class _Kernel:
+    instructions: list[Instruction]
+    nests: list[Nest]  # the ways to run them as a loop; none for an op such as a product
+    position: int
 
 
 def run(program: Program) -> None:
-    roots = program.roots()
-    unread = {value: len(users) for value, users in program.users().items()}  # by ops yet to come
-    kept: dict[Instruction, None] = {}
-    stuck: set[Instruction | None] = set()  # an op that stays where it is has read their results
-    overwritten: set[Value] = set()
-    for instruction in program.instructions:
-        for value in set(instruction.reads()):
-            unread[value] -= 1
-        instruction.refresh()
-        if isinstance(instruction.expr, Pointwise | Update):
-            for source in dict.fromkeys(value.producer for value in instruction.reads()):
-                movable = source in kept and source not in stuck
-                if source and movable and overwritten.isdisjoint(source.reads()):
-                    needed = {v for v in source.defines() if v in roots or unread.get(v)}
-                    if merged := _merge(source, instruction, needed):
-                        del kept[source]
-                        instruction = merged
-        stuck.update(value.producer for value in instruction.reads())
-        overwritten.update(instruction.operands[i].value for i in instruction.written)
-        if original := _plain_copy_of(instruction):
-            instruction.outputs[0].value.successor = original
-        else:
-            kept[instruction] = None
-    program.instructions = list(kept)
+    fuser = _Fuser(program)
+    for position, instruction in enumerate(program.instructions):
+        fuser.add(instruction, position)
+    program.instructions = fuser.finish()
 
 
-def _parts(instruction: Instruction) -> tuple[Formulas, list[Any]]:
-    """The formulas, and the operands that their loads stand for."""
-    op: Any = instruction.expr
-    if not instruction.written:
-        return op.formulas(*map(meta_of, instruction.operands)), instruction.operands
-    target, *operands = instruction.operands
-    (formula,) = op.source.formulas(*map(meta_of, operands))
-    return (formula.cast(target.meta.dtype),), operands
+class _Fuser:
+    def __init__(self, program: Program) -> None:
+        self.users, self.roots = program.users(), program.roots()
+        self.kernel_of: dict[Instruction | None, _Kernel] = {}
+        self.last_readers: defaultdict[Value, deque[Instruction]] = defaultdict(
+            lambda: deque(maxlen=3)
+        )
+        self.overwritten: set[Value] = set()
+        self.last_pause = -1
 
+    def add(self, instruction: Instruction, position: int) -> None:
+        kernel = self.kernel_of[instruction] = _Kernel(
+            [instruction], nests_of(instruction), position
+        )
+        refused: set[_Kernel] = set()
+        while other := next((k for k in self._neighbours(kernel) if k not in refused), None):
+            if both := self._joined(other, kernel):
+                kernel, refused = both, set()
+                self.kernel_of.update(dict.fromkeys(both.instructions, both))
+            else:
+                refused.add(other)
+        for value in instruction.reads() if kernel.nests else ():
+            self.last_readers[value].append(instruction)
+        self.overwritten.update(instruction.operands[i].value for i in instruction.written)
+        if isinstance(instruction.expr, Boundary):
+            self.last_pause = position
 
-def _merge(source: Instruction, reader: Instruction, needed: set[Value]) -> Instruction | None:
-    together = source.region is reader.region and source.in_backward == reader.in_backward
-    if not (isinstance(source.expr, Pointwise) and together) or (reader.written and needed):
+    def _neighbours(self, kernel: _Kernel) -> Iterator[_Kernel]:
+        values = [x.value for x in kernel.nests[0].inputs] if kernel.nests else []
+        readers = (reader for value in values for reader in reversed(self.last_readers[value]))
+        too_early = max(self.last_pause, kernel.position - _FARTHEST)
+        for instruction in itertools.chain((value.producer for value in values), readers):
+            other = self.kernel_of.get(instruction)
+            if other and other is not kernel and other.nests and other.position > too_early:
+                yield other
+
+    def _joined(self, other: _Kernel, kernel: _Kernel) -> _Kernel | None:
+        first, second = other, kernel
+        followers = self._followers(first, second)
+        if (behind := self._followers(second, first)) is None or followers is None:
+            return None
+        if first in behind:
+            first, second, followers = second, first, behind
+        moved = [other, *(each for each in followers if each is not second)]
+        if not all(map(self._may_move, moved)):
+            return None
+        # Backward joins forward only at a loss. Elsewhere it would keep forward's operands alive.
+        is_one_phase = other.instructions[-1].in_backward == kernel.instructions[-1].in_backward
+        if not (is_one_phase or all(each.nests for each in moved)):
+            return None
+        instructions = first.instructions + second.instructions
+        inside = set(instructions)
+        for a, b in itertools.product(first.nests, second.nests):
+            if nest := merged(a, b, lambda value: self._is_needed(value, inside)):
+                return _Kernel(instructions, [nest], kernel.position)
         return None
-    (inner, inner_operands), (outer, outer_operands) = _parts(source), _parts(reader)
-    made = {ref.value: ref for ref in source.outputs}
-    target = reader.operands[0] if reader.written else reader.outputs[0]
-    links = {i: x for i, x in enumerate(outer_operands) if isinstance(x, Ref) and x.value in made}
-    if target.value in made or not target.meta.numel:
-        return None
 
-    # One view must serve every link, and visit each element of the source once.
-    view = next(iter(links.values()))
-    output = made[view.value]
-    if view.meta.shape != target.meta.shape or not all(
-        x.is_whole and x.meta.same_layout(view.meta) and made[x.value].meta.same_layout(output.meta)
-        for x in links.values()
-    ):
-        return None
-    reshaped = view.meta.is_contiguous and output.meta.is_contiguous
-    if depends_on_position(inner) and not (reshaped or view.meta.same_layout(output.meta)):
-        return None
-    moved = [seen_like(view, output, x) if isinstance(x, Ref) else x for x in inner_operands]
-    extra = [seen_like(view, output, ref) for value, ref in made.items() if value in needed]
-    if any(x is None for x in moved + extra):
-        return None
+    def _readers(self, kernel: _Kernel) -> Iterator[_Kernel]:
+        for value in (value for each in kernel.instructions for value in each.defines()):
+            for user in self.users.get(value, ()):
+                if (reader := self.kernel_of.get(user)) and reader is not kernel:
+                    yield reader
 
-    shifted = {x: load(len(outer_operands) + x.payload, x.dtype) for x in loads(inner)}
-    inner_of = dict(zip(made, substitute(inner, shifted)))
-    inlined = {load(i, x.meta.dtype): inner_of[x.value] for i, x in links.items()}
-    formulas = substitute(outer, inlined) + tuple(inner_of[v] for v in made if v in needed)
-    formulas, operands = _without_repeats(formulas, [*outer_operands, *moved])
-    if not _fits_one_kernel(formulas, operands):
-        return None
-    chain = Chain(f"{source.expr.name}+{reader.expr.name}", formulas, target.meta.new())
-    if reader.written:
-        return reader.like(Update(chain.name, chain), [target, *operands], [])
-    return reader.like(chain, operands, reader.outputs + extra)
+    def _followers(self, start: _Kernel, goal: _Kernel) -> set[_Kernel] | None:
+        """The kernels so far that depend on `start`. None if they are many, or if `goal` depends on
+        it through one of them, since that one could then run neither before nor after both."""
+        found, pending = set(), [start]
+        while pending:
+            kernel = pending.pop()
+            for reader in self._readers(kernel):
+                if reader is goal and kernel is not start:
+                    return None
+                if reader not in found and reader is not goal:
+                    pending.append(reader)
+                found.add(reader)
+            if len(found) > _MOST_FOLLOWERS:
+                return None
+        return found
 
+    def _may_move(self, kernel: _Kernel) -> bool:
+        return all(
+            not each.expr.is_collective and self.overwritten.isdisjoint(each.reads())
+            for each in kernel.instructions
+        )
 
-def _without_repeats(formulas: Formulas, operands: list[Any]) -> tuple[Formulas, list[Any]]:
-    """Keep each operand that is still loaded, once."""
-    unique = {operand_key(x): x for x in (operands[old.payload] for old in loads(formulas))}
-    position = {key: i for i, key in enumerate(unique)}
-    renumbered = {
-        old: load(position[operand_key(operands[old.payload])], old.dtype)
-        for old in loads(formulas)
-    }
-    return substitute(formulas, renumbered), list(unique.values())
+    def _is_needed(self, value: Value, inside: set[Instruction]) -> bool:
+        return value in self.roots or not inside.issuperset(self.users.get(value, ()))
 
+    def finish(self) -> list[Instruction]:
+        """The kernels in their old order, except that each waits for those that it reads."""
+        kernels = list(dict.fromkeys(self.kernel_of.values()))
+        readers = {kernel: set(self._readers(kernel)) for kernel in kernels}
+        waiting = Counter(reader for each in readers.values() for reader in each)
+        ready = sorted((kernel.position, kernel) for kernel in kernels if not waiting[kernel])
+        instructions = []
+        while ready:
+            _, kernel = heapq.heappop(ready)
+            if instruction := self._instruction(kernel):
+                instructions.append(instruction)
+            for reader in readers[kernel]:
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(ready, (reader.position, reader))
+        return instructions
 
-def _fits_one_kernel(formulas: Formulas, operands: list[Any]) -> bool:
-    nodes = walk(formulas)
-    return (
-        len(operands) + len(formulas) <= constant("kMaxOperands")
-        and len(nodes) + len(formulas) <= constant("kMaxInstructions")
-        and len({node.payload for node in nodes if node.opcode == "require"}) <= 1
-    )
-
-
-def _plain_copy_of(instruction: Instruction) -> Value | None:
-    """The temporary whose very bytes the instruction copies, if that is all it does."""
-    if not isinstance(instruction.expr, Pointwise) or len(instruction.outputs) != 1:
-        return None
-    (formula,), operands = _parts(instruction)
-    x = operands[formula.payload] if formula.opcode == "load" else None
-    if isinstance(x, Ref) and x.is_whole and not x.value.home:
-        return x.value if x.meta.same_layout(instruction.outputs[0].meta) else None
-    return None
+    def _instruction(self, kernel: _Kernel) -> Instruction | None:
+        instruction: Instruction | None = kernel.instructions[0]
+        if len(inside := set(kernel.instructions)) > 1:
+            instruction = kernel.nests[0].instruction(lambda value: self._is_needed(value, inside))
+        if instruction and (source := copied_window(instruction)):
+            (copy,) = instruction.outputs
+            if source.is_whole and not source.value.home and source.meta.same_layout(copy.meta):
+                copy.value.successor = source.value  # it would only copy a temporary's very bytes
+                return None
+        return instruction

@@ -19,9 +19,7 @@ def run(program: Program) -> None:
         for i, made in enumerate(instruction.outputs):
             if made and made.value not in roots and _is_ragged(made) and _may_pad(instruction, i):
                 readers = users[made.value]
-                if any(
-                    instruction.expr.wants_aligned_rows for instruction in (instruction, *readers)
-                ):
+                if any(each.expr.wants_aligned_rows for each in (instruction, *readers)):
                     _pad(instruction, i, readers)
 
 
@@ -58,9 +56,7 @@ def _padded(ref: Ref, width: int) -> Ref | None:
     meta, pitch = ref.meta, round_up(width, ALIGNMENT // ref.meta.dtype.itemsize)
     first_row, first_column = divmod(ref.offset // meta.dtype.itemsize, width)
     steps = [divmod(stride, width) for stride in meta.strides]
-    last_column = first_column + sum(
-        (n - 1) * instruction for n, (_, instruction) in zip(meta.shape, steps)
-    )
+    last_column = first_column + sum((n - 1) * step for n, (_, step) in zip(meta.shape, steps))
     if last_column >= width or meta.dtype is not ref.value.dtype or not meta.numel:
         return None
     offset = (first_row * pitch + first_column) * meta.dtype.itemsize

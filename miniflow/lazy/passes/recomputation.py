@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from miniflow.lazy.ir import Instruction, Program, Ref, Value
@@ -9,8 +10,6 @@ from miniflow.lazy.ir import Instruction, Program, Ref, Value
 
 def run(program: Program) -> None:
     users, roots = program.users(), program.roots()
-    again: dict[Value, Value] = {}
-    kept: list[Instruction] = []
 
     def is_dropped(value: Value) -> bool:
         source = value.producer
@@ -18,6 +17,14 @@ def run(program: Program) -> None:
             return False
         leaves = any(u.region is not source.region and not u.in_backward for u in users[value])
         return not leaves and value not in roots
+
+    make_again(program, is_dropped)
+
+
+def make_again(program: Program, is_dropped: Callable[[Value], bool]) -> None:
+    """Have backward compute each dropped value of forward itself, just before it first reads it."""
+    again: dict[Value, Value] = {}
+    kept: list[Instruction] = []
 
     def renamed(x: Any) -> Any:
         is_renamed = isinstance(x, Ref) and x.value in again and is_dropped(x.value)

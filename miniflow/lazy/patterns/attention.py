@@ -1,5 +1,6 @@
 """softmax(scale * q @ k.T + mask) @ v, with the mask added, or filled in with -inf or nearly.
 
+Before the mask the scores may be capped, as in cap * tanh(scores / cap).
 Dropout between the two products is left alone: the fused op would drop other elements.
 """
 
@@ -12,14 +13,15 @@ from miniflow.base import dtypes
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.ir import Instruction
 from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
+from miniflow.ops.activations import TANH
 from miniflow.ops.arithmetic import ADD, DIV, MASKED_FILL, MUL, WHERE, where
 from miniflow.ops.fused.attention import attention
 from miniflow.ops.matmul import Matmul
 from miniflow.ops.softmax import Softmax
+from miniflow.primitives.attention.problem import MAX_HEAD_SIZE
 
-_LARGEST_HEAD = 256
 _NEARLY_MINUS_INFINITY = -1e4
-_LINKS = (Matmul, MUL, DIV, ADD, MASKED_FILL, WHERE)
+_LINKS = (Matmul, MUL, DIV, ADD, MASKED_FILL, WHERE, TANH)
 
 
 def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
@@ -34,6 +36,7 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
     added: list[tuple[Use, float]] = []
     hidden: list[tuple[Use, bool]] = []  # a mask, and the value in it that hides a key
     fills: list[float] = []
+    cap = None
     while (link := scores.producer(*_LINKS)) and not link.is_a(Matmul):
         operands = rewriter.operands(link)
         numbers = [x.constant() for x in operands]
@@ -42,6 +45,10 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
         if link.is_a(MUL, DIV) and (numbers[1] or 0) > 0:
             scale *= numbers[1] if link.is_a(MUL) else 1 / numbers[1]
             scores = operands[0]
+        elif cap is not None:  # inside the tanh, the op can only scale
+            return False
+        elif link.is_a(TANH):
+            scores, cap = operands[0], scale
         elif link.is_a(MASKED_FILL) and numbers[2] is not None:
             scores, hidden = operands[0], [*hidden, (operands[1], True)]
             fills.append(numbers[2] * scale)
@@ -63,7 +70,7 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
 
     q, k, *_ = rewriter.operands(link)
     alike = {(x.meta.shape[:-2], x.meta.dtype) for x in (q, k, v, weights)}
-    fits = 0 < q.meta.shape[-1] <= _LARGEST_HEAD and 0 < v.meta.shape[-1] <= _LARGEST_HEAD
+    fits = 0 < q.meta.shape[-1] <= MAX_HEAD_SIZE and 0 < v.meta.shape[-1] <= MAX_HEAD_SIZE
     if len(alike) > 1 or not fits or q.meta.ndim > 4 or scores.meta.shape != weights.meta.shape:
         return False
     queries, bias = q.tensor(), _bias(added, hidden, q.meta.dtype)
@@ -73,7 +80,8 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
             blind = ~bias.any(-1, keepdim=True)
             queries, bias = _four_axes(queries).masked_fill(blind, 0), bias | blind
     heads = (_four_axes(x).transpose(1, 2) for x in (queries, k.tensor().mT, v.tensor()))
-    return rewriter.replace(instruction, attention(*heads, bias=bias, scale=scale).transpose(1, 2))
+    out = attention(*heads, bias=bias, scale=scale, softcap=cap, output_order=(0, 2, 1, 3))
+    return rewriter.replace(instruction, out.transpose(1, 2))
 
 
 def _scores_and_bias(terms: list[Use]) -> tuple[Use, Use] | None:
@@ -83,7 +91,7 @@ def _scores_and_bias(terms: list[Use]) -> tuple[Use, Use] | None:
     return None
 
 
-def _leads_to_matmul(use: Use, depth: int = 4) -> bool:
+def _leads_to_matmul(use: Use, depth: int = 6) -> bool:
     use = use.uncast()
     inner = use.made_by(*_LINKS) if depth else []
     return bool(use.producer(Matmul)) or any(_leads_to_matmul(x, depth - 1) for x in inner)

@@ -13,7 +13,7 @@ from miniflow.ops.composed.statistics import SQUARED_GAP, UNROUNDED_SQUARE
 from miniflow.ops.fused.norm import Norm, normalize
 from miniflow.ops.reductions import Mean, Sum
 
-GAMMA, BETA, BIAS, SKIP, EPSILON = range(1, 6)  # among the Norm op's operands
+GAMMA, BETA = 1, 2  # among the Norm op's operands
 
 
 def plain_norm(rewriter: Rewriter, instruction: Instruction) -> bool:
@@ -45,7 +45,7 @@ def _normalized(z: Use, variance: Use, epsilon: Use, dtype: dtypes.dtype) -> Ten
     if not source.meta.dtype.is_floating_point:
         return None
     seen = source.tensor().to(dtype) if dtype is dtypes.float64 else source.tensor()
-    return normalize(seen, epsilon=epsilon.number, centered=centered, dtype=dtype)[0]
+    return normalize(seen, epsilon=epsilon.number, centered=centered, dtype=dtype)
 
 
 def _row_mean_of(use: Use) -> Use | None:
@@ -88,7 +88,7 @@ def affine(rewriter: Rewriter, instruction: Instruction) -> bool:
         if not (norm and slot and row.ref and y.is_only_use and y.uncast().is_only_use):
             continue
         operands = [use.tensor() for use in rewriter.operands(norm)]
-        x, is_free = operands[0], all(given is None for given in operands[slot : SKIP + 1])
+        x, is_free = operands[0], all(given is None for given in operands[slot : BETA + 1])
         allowed = (x.dtype, dtypes.compute_type(x.dtype))
         if is_free and row.meta.shape == x.shape[-norm.expr.axes :] and row.meta.dtype in allowed:
             operands[slot] = row.tensor()

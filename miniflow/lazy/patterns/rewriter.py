@@ -32,6 +32,7 @@ class Rewriter:
         self.users: dict[Value, list[Instruction]] = {}
         self.pinned: set[Node] = set()  # the user asks for the gradients of their outputs
         self.redirects: dict[Edge, Edge] = {}
+        self.reached: set[Node] | None = None  # by the backward that is about to run, if one is
         self.first = 0  # the instructions before this one have been differentiated
 
     def apply(self, rule: Rule) -> None:
@@ -55,6 +56,12 @@ class Rewriter:
 
     def is_observed(self, node: Node | None) -> bool:
         return node is not None and (bool(node.hooks) or node in self.pinned)
+
+    def is_reached(self, node: Node | None) -> bool:
+        return node is None or self.reached is None or node in self.reached
+
+    def begin(self, roots: list[Edge]) -> None:
+        self.reached = self._behind(roots)
 
     def operands(self, instruction: Instruction) -> list[Use]:
         instruction.refresh()
@@ -85,14 +92,19 @@ class Rewriter:
     def finish(self, roots: list[Edge]) -> list[Edge]:
         """Mend the tape behind `roots`, and return their own new edges."""
         self.first = len(self.tracer.program.instructions)
-        roots = [self.latest(edge) for edge in roots]
-        pending, seen = [edge[0] for edge in roots], set()
-        while pending and self.redirects:
+        self.reached, roots = None, [self.latest(edge) for edge in roots]
+        self._behind(roots)
+        return roots
+
+    def _behind(self, roots: list[Edge]) -> set[Node]:
+        """The nodes that the roots lead to. On the way, their edges take up the redirections."""
+        pending, seen = [self.latest(edge)[0] for edge in roots], set()
+        while pending:
             if isinstance(node := pending.pop(), Node) and node not in seen:
                 seen.add(node)
                 node.edges[:] = map(self.latest, node.edges)
                 pending += [edge[0] for edge in node.edges if edge]
-        return roots
+        return seen
 
 
 class Use:

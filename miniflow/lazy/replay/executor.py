@@ -16,7 +16,7 @@ from miniflow.core.tensor import Tensor, wrap
 from miniflow.lazy.capture.tracer import Cell
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
 from miniflow.lazy.replay.memory import Blocks, find_blocks, place
-from miniflow.lazy.replay.overlap import choose_side_ops
+from miniflow.lazy.replay.overlap import LEEWAY, SideWork, choose_side_work
 from miniflow.ops.convert import Transfer
 from miniflow.ops.creation import empty
 from miniflow.runtime.backend import backend_of
@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
 
     device: devices.device
     plans: list[Plan | None]  # each instruction's; a boundary has none
-    joins: dict[int, int]
+    side_work: dict[int, SideWork]
     blocks: Blocks
     arena_bytes: int
 
@@ -40,8 +40,8 @@ def schedule(program: Program, disabled: frozenset[str]) -> Schedule:
     plans = [plan_of(instruction, device, gpu) for instruction in program.instructions]
     sizes = [plan.workspace_bytes if plan else 0 for plan in plans]
     blocks = find_blocks(program, sizes, in_place=reuse)
-    joins = choose_side_ops(program, blocks) if gpu and "overlap" not in disabled else {}
-    return Schedule(device, plans, joins, blocks, place(blocks.distinct(), reuse))
+    side = choose_side_work(program, plans, blocks) if gpu and "overlap" not in disabled else {}
+    return Schedule(device, plans, side, blocks, place(blocks.distinct(), reuse))
 
 
 def plan_of(instruction: Instruction, device: devices.device, gpu: Gpu | None) -> Plan | None:
@@ -58,7 +58,7 @@ class Executor:
 
     def __init__(self, program: Program, disabled: frozenset[str]) -> None:
         self.program = program
-        self.device, plans, joins, self.blocks, self.arena_bytes = schedule(program, disabled)
+        self.device, plans, side, self.blocks, self.arena_bytes = schedule(program, disabled)
         self._backend = backend_of(self.device)
         self._arena = self._backend.allocate(self.arena_bytes)
         self._input_memory: dict[Cell, Storage] = {}
@@ -73,10 +73,10 @@ class Executor:
             arguments = [self._argument(x) for x in instruction.operands + instruction.outputs]
             workspace = self.blocks.of_workspaces.get(position)
             arguments.append(self._arena.address + (workspace.offset if workspace else 0))
-            leeway = joins.get(position, position) - position
-            self.stretches[-1].append(
-                BoundPlan(plan.steps, arguments, instruction.expr.name, leeway)
-            )
+            bound = BoundPlan(plan.steps, arguments, instruction.expr.name)
+            if work := side.get(position):
+                bound = bound._replace(overlaps=LEEWAY, first_overlapping=work.first_step)
+            self.stretches[-1].append(bound)
         # Timings differ from run to run, and so would the rounding of the algorithms they pick.
         tune = "autotune" not in disabled and not are_deterministic_algorithms_enabled()
         self._replays = [self._backend.replayer(plans, tune) for plans in self.stretches]

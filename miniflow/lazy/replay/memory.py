@@ -28,8 +28,9 @@ class Blocks(NamedTuple):
     def distinct(self) -> list[Block]:
         return list(dict.fromkeys([*self.of_values.values(), *self.of_workspaces.values()]))
 
-    def used_at(self, position: int, instruction: Instruction) -> set[Block]:
-        found = map(self.of_values.get, (*instruction.reads(), *instruction.defines()))
+    def used_at(self, position: int, values: list[Value]) -> set[Block]:
+        """Those of the values, and the workspace."""
+        found = map(self.of_values.get, values)
         return set(filter(None, (*found, self.of_workspaces.get(position))))
 
 
@@ -57,26 +58,33 @@ def find_blocks(program: Program, workspace_bytes: list[int], in_place: bool) ->
 def place(blocks: list[Block], reuse: bool) -> int:
     """Set each block's offset, and return the arena's size.
 
-    The largest go first, each as low as it fits among those that it shares a moment with.
+    The arena fills from the bottom. The next block is the one that would come to rest lowest on
+    those that it shares a moment with; among equals, the largest in bytes times lifetime.
     """
-    blocks = sorted(blocks, key=lambda block: (-block.nbytes, block.first - block.last))
-    firsts, lasts, starts, ends = np.zeros((4, len(blocks)), np.int64)
-    for i, block in enumerate(blocks):
-        apart = (firsts[:i] > block.last) | (lasts[:i] < block.first)
-        meets = np.flatnonzero(~apart) if reuse else np.arange(i)
-        meets = meets[starts[meets].argsort()]
-        floors = np.maximum.accumulate(np.concatenate([[0], ends[meets]]))
-        fitting = np.flatnonzero(starts[meets] - floors[:-1] >= block.nbytes)
-        block.offset = int(floors[fitting[0] if fitting.size else -1])
-        firsts[i], lasts[i] = block.first, block.last
-        starts[i], ends[i] = block.offset, block.offset + block.nbytes
-    return int(ends.max(initial=0))
+    blocks = sorted(blocks, key=lambda block: block.nbytes * (block.first - block.last - 1))
+    firsts = np.array([block.first if reuse else 0 for block in blocks])
+    lasts = np.array([block.last for block in blocks])
+    resting_at = np.zeros(len(blocks), np.int64)
+    for _ in blocks:
+        block = blocks[i := resting_at.argmin()]
+        block.offset, resting_at[i] = int(resting_at[i]), np.iinfo(np.int64).max
+        meets = (firsts <= lasts[i]) & (lasts >= firsts[i])
+        np.maximum(resting_at, meets * (block.offset + block.nbytes), out=resting_at)
+    return max((block.offset + block.nbytes for block in blocks), default=0)
+
+
+def bytes_in_use(blocks: list[Block], positions: int) -> np.ndarray:
+    """At each position of the program."""
+    in_use = np.zeros(positions, np.int64)
+    for block in blocks:
+        in_use[block.first : block.last + 1] += block.nbytes
+    return in_use
 
 
 def _donor(instruction: Instruction, dying: set[Value]) -> Value | None:
     """An operand's value that ends here, and that the op can overwrite with its first output."""
-    output, *others = instruction.outputs or [None]
-    if not output or not output.spans_value or (others and not instruction.expr.in_place_operands):
+    output = instruction.outputs[0] if instruction.outputs else None
+    if not output or not output.spans_value:
         return None
     for i, x in enumerate(instruction.operands):
         if isinstance(x, Ref) and x.value in dying and instruction.expr.may_overwrite(i):

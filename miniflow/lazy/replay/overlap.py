@@ -1,4 +1,4 @@
-"""Indexing the ops that a GPU can run beside the others: those whose results are not wanted soon.
+"""Picks the work that a GPU can do beside the rest: that whose results are not wanted soon.
 
 In training these are the gradients of weights and biases, which only the optimizer reads. On a
 second stream they fill the gaps that the chain of input gradients leaves.
@@ -6,57 +6,78 @@ second stream they fill the gaps that the chain of input gradients leaves.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from miniflow.lazy.ir import Boundary, Program
-from miniflow.lazy.replay.memory import Blocks
+from miniflow.lazy.ir import Boundary, Program, Value
+from miniflow.lazy.replay.memory import Block, Blocks, bytes_in_use
+from miniflow.runtime.plan import Plan
 
-_LEEWAY = 8  # ops. Until then the op's operands cannot be freed.
+LEEWAY = 8  # ops. Until then the work's operands cannot be freed.
 
 
-def choose_side_ops(program: Program, blocks: Blocks) -> dict[int, int]:
-    """For each such op's position, that of the op which waits for it. Its blocks are kept so long.
+class SideWork(NamedTuple):
+    """A whole op, or its plan's tail, such as the second stage of a sum."""
 
-    An op stays on the main stream if keeping them would raise the peak of memory.
+    first_step: int
+    blocks: set[Block]
+
+
+def choose_side_work(
+    program: Program, plans: Sequence[Plan | None], blocks: Blocks
+) -> dict[int, SideWork]:
+    """By position. The op LEEWAY places further on waits for it, so its blocks are kept so long.
+
+    Work stays on the main stream if keeping them would raise the peak of memory.
     """
-    in_use = np.zeros(len(program.instructions) + 1, np.int64)
-    for block in blocks.distinct():
-        in_use[block.first : block.last + 1] += block.nbytes
-    peak, joins = in_use.max(), {}
-    for position in _unhurried(program, blocks):
-        join, held = position + _LEEWAY, blocks.used_at(position, program.instructions[position])
-        extra = np.zeros(_LEEWAY + 1, np.int64)
-        for block in held:
+    in_use = bytes_in_use(blocks.distinct(), len(program.instructions) + 1)
+    peak, chosen = in_use.max(), {}
+    for position, work in _unhurried(program, plans, blocks).items():
+        join, extra = position + LEEWAY, np.zeros(LEEWAY + 1, np.int64)
+        for block in work.blocks:
             extra[block.last + 1 - position :] += block.nbytes
         if (in_use[position : join + 1] + extra).max() <= peak:
             in_use[position : join + 1] += extra
-            joins[position] = join
-            for block in held:
+            chosen[position] = work
+            for block in work.blocks:
                 block.last = max(block.last, join)
-    return joins
+    return chosen
 
 
-def _unhurried(program: Program, blocks: Blocks) -> list[int]:
-    """The backward ops whose results nothing reads soon, and whose operands nothing overwrites."""
+def _unhurried(
+    program: Program, plans: Sequence[Plan | None], blocks: Blocks
+) -> dict[int, SideWork]:
+    """Backward's work whose results nothing reads soon, and whose operands nothing overwrites."""
     count = len(program.instructions)
     next_read: dict[object, int] = {}
     next_write: dict[object, int] = {}
-    pause, found = count, []
+    found: dict[int, SideWork] = {}
+    pause = count
+
+    def memories(values: Iterable[Value]) -> list[object]:
+        return [blocks.of_values.get(value) or id(value.home) for value in values]
+
+    def needed_at(read: Iterable[Value], made: Iterable[Value]) -> int:
+        reads = (next_read.get(memory, count) for memory in memories(made))
+        writes = (next_write.get(memory, count) for memory in memories(read))
+        return min([pause, *reads, *writes])
+
     for position in reversed(range(count)):
-        instruction = program.instructions[position]
+        instruction, plan = program.instructions[position], plans[position]
         if isinstance(instruction.expr, Boundary):
             pause = position
-        read, made = (
-            [blocks.of_values.get(value) or id(value.home) for value in values]
-            for values in (instruction.reads(), instruction.defines())
-        )
-        needed_at = min(
-            [pause]
-            + [next_read.get(memory, count) for memory in made]
-            + [next_write.get(memory, count) for memory in read]
-        )
-        if instruction.in_backward and not instruction.written and needed_at > position + _LEEWAY:
-            found.append(position)
-        next_read.update(dict.fromkeys(read, position))
-        next_write.update(dict.fromkeys(made, position))
+        read, made = instruction.reads(), instruction.defines()
+        choices = [(0, read, made)]
+        if plan and (tail := plan.tail):
+            choices.append(
+                (tail.first_step, [], [instruction.outputs[k].value for k in tail.outputs])
+            )
+        for first_step, its_read, its_made in choices if instruction.in_backward else ():
+            if not instruction.written and needed_at(its_read, its_made) > position + LEEWAY:
+                used = blocks.used_at(position, [*its_read, *its_made])
+                found.setdefault(position, SideWork(first_step, used))
+        next_read.update(dict.fromkeys(memories(read), position))
+        next_write.update(dict.fromkeys(memories(made), position))
     return found

@@ -40,7 +40,7 @@ def layer_norm(
         shape = integers("layer_norm", [shape])
     if not shape or input.shape[-len(shape) :] != shape:
         raise ArgumentError(f"layer_norm: the shape must end in {shape}, got {tuple(input.shape)}")
-    return norm.normalize(input, weight, bias, axes=len(shape), epsilon=eps, dtype=dtype)[0]
+    return norm.normalize(input, weight, bias, axes=len(shape), epsilon=eps, dtype=dtype)
 
 
 def rms_norm(
@@ -81,7 +81,7 @@ def group_norm(
     require(divides, f"group_norm: {channels} channels do not make {num_groups} equal groups")
     wide = dtypes.compute_type(input.dtype)
     groups = input.reshape(batch, num_groups, math.prod(input.shape[1:]) // num_groups)
-    y = norm.normalize(groups, epsilon=eps, dtype=wide)[0].reshape(input.shape)
+    y = norm.normalize(groups, epsilon=eps, dtype=wide).reshape(input.shape)
     y = _SCALE_AND_SHIFT(y, 1 if weight is None else weight, 0 if bias is None else bias)
     return y.to(norm.result_dtype("group_norm", input))
 

@@ -11,86 +11,101 @@ import operator
 from typing import Any
 
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape, dense_strides
+from miniflow.core.call import prepare
 from miniflow.core.live import as_float
-from miniflow.core.modes import are_deterministic_algorithms_enabled
+from miniflow.core.modes import are_deterministic_algorithms_enabled, switched, thread
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr, Policy
 from miniflow.core.tensor import Tensor
-from miniflow.ops.arithmetic import where
-from miniflow.ops.creation import arange
-from miniflow.ops.fused.elements import widened
+from miniflow.ops.fused.attention_definition import Operands, plain_attention
 from miniflow.ops.generator import draw_key
 from miniflow.primitives.attention import cpu, cuda
+from miniflow.primitives.attention.block_map import map_blocks, map_metas
 from miniflow.primitives.attention.problem import (
     MASK_TYPES,
     MAX_HEAD_SIZE,
     Gradients,
     Problem,
-    dropout_factors,
 )
 from miniflow.primitives.elementwise import contiguous, fill
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 
-_OPERANDS = 11  # the fields of Problem that come before `out`
+_OPERANDS = len(Operands._fields)
+_BIAS, _SINKS = Operands._fields.index("bias"), Operands._fields.index("sinks")
+
+
+class BlockMap(OpExpr):
+    """On a mask: which of its blocks are hidden. As an op of its own, layers can share it."""
+
+    is_only_mask: bool
+
+    def infer(self, mask: Meta) -> tuple[Meta, Meta]:
+        return map_metas(mask)
+
+    def plan(self, plan: Plan, mask: Buffer, kinds: Buffer, bits: Buffer) -> None:
+        map_blocks(plan, mask, kinds, bits, self.is_only_mask)
 
 
 class _AttentionOp(OpExpr):
-    """Operands: q, k, v, bias, query_starts, key_starts, key_lengths, scale, diagonal_offset,
-    dropout_key and dropout_p."""
-
     mask_type: str
     max_lengths: tuple[int, int] | None  # of queries and keys, where sequences lie end to end
 
-    def sizes(self, q: Any, k: Any, query_starts: Any) -> tuple[int, int, int]:
+    def sizes(self, given: Operands) -> tuple[int, int, int]:
         """The number of sequences, and the most queries and keys in one."""
         if self.max_lengths is None:
-            return q.shape[0], q.shape[1], k.shape[1]
-        return query_starts.shape[0] - 1, *self.max_lengths
+            return given.q.shape[0], given.q.shape[1], given.k.shape[1]
+        return given.query_starts.shape[0] - 1, *self.max_lengths
 
     def problem(self, plan: Plan, *buffers: Any) -> Problem | None:
         """From the operands, out and lse. None if there is nothing to attend with or to."""
-        listed: list[Any] = list(buffers)
-        listed[4:7] = [x and contiguous(plan, x) for x in buffers[4:7]]
-        q, k, v, _, query_starts = buffers[:5]
-        if 0 in (*q.shape[:3], *v.shape):
+        given, (out, lse) = Operands(*buffers[:_OPERANDS]), buffers[_OPERANDS:]
+        if 0 in (*given.q.shape[:3], *given.v.shape):
             return None
-        batch, queries, keys = self.sizes(q, k, query_starts)
-        listed += [self.mask_type, batch, queries, keys]
-        return Problem(*listed)
+        named = given._asdict()
+        for name in ("query_starts", "key_starts", "key_lengths"):
+            named[name] = named[name] and contiguous(plan, named[name])
+        named |= zip(("batch", "queries", "keys"), self.sizes(given))
+        return Problem(**named, out=out, lse=lse, mask_type=self.mask_type)
 
 
 class Attention(_AttentionOp):
-    """Gives the result, and each query's log-sum-exp, from which backward redoes the softmax."""
+    """On Operands. Gives the result, and each query's log-sum-exp, from which backward redoes the
+    softmax."""
 
     output_order: Shape = (0, 1, 2, 3)  # of the result's axes in memory, outermost first
     policy = Policy.HALF
+    any_output_strides = True
     differentiable_outputs = 1
     saved_inputs = tuple(range(_OPERANDS))
     saved_outputs = (0, 1)
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
         wanted = super().operand_dtypes(autocast, *metas)
-        if metas[3] and metas[3].dtype is dtypes.float32:
-            wanted[3] = None  # the kernels add the bias in float32 anyway
+        if metas[_BIAS] and metas[_BIAS].dtype is dtypes.float32:
+            wanted[_BIAS] = None  # the kernels add the bias in float32 anyway
+        wanted[_SINKS] = dtypes.compute_type(metas[0].dtype)
         return wanted
 
-    def infer(self, q: Meta, k: Meta, v: Meta, bias: Meta | None, *rest: Any) -> tuple[Meta, Meta]:
+    def infer(self, *metas: Any) -> tuple[Meta, Meta]:
+        given, (q, k, v, bias, sinks) = Operands(*metas), metas[:5]
         require(self.mask_type in MASK_TYPES, f"expected one of {MASK_TYPES}, got {self.mask_type}")
         _check_operands(q, k, v)
-        query_starts, key_starts, key_lengths = rest[:3]
         if self.max_lengths is not None:
-            _check_starts(q, query_starts, key_starts)
-        batch, queries, keys = self.sizes(q, k, query_starts)
-        if key_lengths is not None:
+            _check_starts(q, given.query_starts, given.key_starts)
+        batch, queries, keys = self.sizes(given)
+        if (key_lengths := given.key_lengths) is not None:
             fits = key_lengths.dtype is dtypes.int32 and key_lengths.shape == (batch,)
             require(fits, f"the key lengths must be int32[{batch}], got {key_lengths}")
         if bias is not None:
             _check_bias(bias, q.dtype, (batch, q.shape[2], queries, keys))
-        parts = 1 if bias is None else 2  # see AttentionParams
+        if sinks is not None:
+            fits = sinks.numel == q.shape[2]
+            require(fits, f"expected a sink for each of {q.shape[2]} heads, got {sinks.numel}")
+        parts = 2 if bias and bias.dtype.is_floating_point else 1  # see AttentionParams
         lse = q.new((q.shape[0], q.shape[2], q.shape[1], parts), dtypes.compute_type(q.dtype))
         shape = (*q.shape[:3], v.shape[3])
         return Meta(shape, q.dtype, q.device, dense_strides(shape, self.output_order)), lse
@@ -104,81 +119,48 @@ class Attention(_AttentionOp):
             (cuda if plan.is_cuda else cpu).forward(plan, problem)
 
     def gradient(self, ctx: Context, dout: Tensor) -> tuple[Tensor | None, ...]:
-        ordered = are_deterministic_algorithms_enabled()
-        backward = AttentionGrad(self.mask_type, self.max_lengths, ctx.needs[3], ordered)
+        options = ctx.needs[_BIAS], ctx.needs[_SINKS], are_deterministic_algorithms_enabled()
+        backward = AttentionGrad(self.mask_type, self.max_lengths, *options)
         return backward(*ctx.inputs, *ctx.outputs, dout)
 
-    def decompose(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        query_starts, key_starts, key_lengths, scale, offset, dropout_key, dropout_p = rest
-        dtype, rows = q.dtype, q.shape[1]
-        _, queries, keys = self.sizes(q, k, query_starts)
-        query_count: Any = queries
-        key_count: Any = keys
-        if self.max_lengths is not None:
-            q, query_count = _padded(q, query_starts, queries)
-            (k, key_count), (v, _) = _padded(k, key_starts, keys), _padded(v, key_starts, keys)
-        if key_lengths is not None:
-            key_count = key_lengths.view(-1, 1, 1, 1)
-        i, j = arange(queries, device=q.device).view(-1, 1), arange(keys, device=q.device)
-        visible = j < key_count
-        if self.mask_type != "none":
-            corner = key_count - query_count if self.mask_type == "causal_from_bottom_right" else 0
-            visible = visible & (j - i - corner <= offset)
-        if bias is not None:
-            visible = visible & (bias if bias.dtype is dtypes.bool_ else bias != -math.inf)
-        q, k, v = (_by_head(x, q.shape[2]) for x in (q, k, v))
-        seen = (visible & (i < query_count)).any(-2, keepdim=True).mT
-        k, v = (where(seen, x, 0) for x in (k, v))  # padding, or a cache, may hold NaN
-
-        scores = q @ k.mT * scale
-        if bias is not None and bias.dtype is not dtypes.bool_:
-            scores = scores + bias
-        weights = _softmax_or_zeros(where(visible, scores, -math.inf))
-        if dropout_key is not None:
-            weights = weights * DropoutFactors(weights._meta.new())(dropout_key, dropout_p)
-        out = (weights @ v).transpose(1, 2).to(dtype)
-        return out if self.max_lengths is None else _packed(out, query_starts, rows)
+    def decompose(self, *operands: Any) -> Tensor:
+        given = Operands(*operands)
+        return plain_attention(given, self.mask_type, *self.sizes(given)[1:])
 
 
 class AttentionGrad(_AttentionOp):
-    """On Attention's operands, its two outputs and dout. Gives dq, dk, dv and perhaps dbias."""
+    """On Operands, Attention's two outputs and dout. Gives dq, dk, dv, and those of the bias and
+    the sinks if asked."""
 
     with_bias: bool
+    with_sinks: bool
     deterministic: bool
     any_output_strides = True
 
     def infer(self, q: Meta, k: Meta, v: Meta, bias: Any, *rest: Any) -> tuple[Meta | None, ...]:
-        dbias = bias.new(dtype=dtypes.compute_type(q.dtype)) if self.with_bias else None
-        return _gradient_layout(q), _gradient_layout(k), _gradient_layout(v), dbias
+        (batch, rows, heads, _), wide = q.shape, dtypes.compute_type(q.dtype)
+        dbias = bias.new(dtype=wide) if self.with_bias else None
+        dsinks = q.new((batch, heads, rows, 1), wide) if self.with_sinks else None
+        return *map(_gradient_layout, (q, k, v)), dbias, dsinks
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
-        problem, gradients = self.problem(plan, *buffers[:-5]), Gradients(*buffers[-5:])
-        _, dq, dk, dv, dbias = gradients
+        problem = self.problem(plan, *buffers[: _OPERANDS + 2])
+        _, dq, dk, dv, dbias, dsinks = gradients = Gradients(*buffers[_OPERANDS + 2 :])
         unwritten: tuple[Buffer | None, ...] = (dbias,)
         if problem is None or problem.query_starts:
-            unwritten += (dq, dk, dv)
+            unwritten += (dq, dk, dv, dsinks)
         elif problem.key_lengths:
             unwritten += (dk, dv)
         for buffer in filter(None, unwritten):
             fill(plan, buffer, 0)
-        if dbias and dbias.shape[3] == 1:  # a softmax ignores what is added to a whole row
-            gradients = gradients._replace(dbias=None)
-        if problem is not None and plan.is_cuda:
+        if problem is None:
+            return
+        if dbias and dbias.shape[3] == 1 and not problem.sinks:
+            gradients = gradients._replace(dbias=None)  # a softmax ignores what a whole row gains
+        if plan.is_cuda:
             cuda.backward(plan, problem, gradients, self.deterministic)
-        elif problem is not None:
+        else:
             cpu.backward(plan, problem, gradients)
-
-
-class DropoutFactors(OpExpr):
-    """On (key, p): what Attention's dropout multiplies each probability by."""
-
-    meta: Meta
-
-    def infer(self, key: Meta, p: Meta) -> Meta:
-        return self.meta
-
-    def plan(self, plan: Plan, key: Buffer, p: Buffer, factors: Buffer) -> None:
-        dropout_factors(plan, factors, key, p)
 
 
 def _check_operands(q: Meta, k: Meta, v: Meta) -> None:
@@ -191,8 +173,6 @@ def _check_operands(q: Meta, k: Meta, v: Meta) -> None:
     require(k.shape[1:3] == v.shape[1:3], f"key and value must agree in length and heads, {got}")
     divides = q.shape[2] % k.shape[2] == 0 if k.shape[2] else q.shape[2] == 0
     require(divides, f"the number of key heads must divide that of query heads, {got}")
-    largest = max(q.shape[3], v.shape[3])
-    require(largest <= MAX_HEAD_SIZE, f"head sizes must be at most {MAX_HEAD_SIZE}, {got}")
     require(max(q.shape[1], k.shape[1]) < 2**29, f"lengths must be less than 2**29, {got}")
 
 
@@ -218,41 +198,6 @@ def _gradient_layout(x: Meta) -> Meta:
     return dense if dense.strides[3] == 1 else x.new()
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
-    """[batch, head, row, column] in the compute type, with each key head repeated for its group."""
-    batch, rows, own_heads, columns = x.shape
-    x = widened(x).transpose(1, 2).unsqueeze(2)
-    return x.expand(-1, -1, heads // max(own_heads, 1), -1, -1).reshape(batch, heads, rows, columns)
-
-
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    if not scores.shape[-1]:
-        return scores
-    top = scores.detach().amax(-1, keepdim=True)
-    weights = (scores - where(top == -math.inf, 0, top)).exp()
-    total = weights.sum(-1, keepdim=True)
-    return weights / where(total == 0, 1, total)
-
-
-def _padded(x: Tensor, starts: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Sequences that lie end to end as a batch of `most` rows each, and their lengths."""
-    starts = starts.long()
-    lengths = (starts[1:] - starts[:-1]).view(-1, 1, 1, 1)
-    rows = starts[:-1, None] + arange(most, device=x.device)
-    if not x.shape[1]:
-        return x.sum(1, keepdim=True).expand(*rows.shape, -1, -1), lengths
-    return x[0][where(rows < starts[1:, None], rows, 0)], lengths
-
-
-def _packed(x: Tensor, starts: Tensor, count: int) -> Tensor:
-    """The inverse of `_padded`. Rows that belong to no sequence are zero."""
-    starts, rows = starts.long(), arange(count, device=x.device)
-    inside = (rows >= starts[0]) & (rows < starts[-1])
-    sequence = where(inside, (rows[:, None] >= starts[1:]).sum(1), 0)
-    picked = x[sequence, where(inside, rows - starts[sequence], 0)]
-    return where(inside.view(-1, 1, 1), picked, 0).unsqueeze(0)
-
-
 def attention(
     query: Tensor,
     key: Tensor,
@@ -262,6 +207,9 @@ def attention(
     scale: float | None = None,
     mask_type: str = "none",
     diagonal_offset: int = 0,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     query_starts: Tensor | None = None,
     key_starts: Tensor | None = None,
@@ -275,13 +223,22 @@ def attention(
     `bias` broadcasts to [batch, head, query, key], and is added, or if boolean says what to attend
     to. With starts, the batch axis has size 1 and the sequences lie end to end along the rows.
     `key_lengths` keeps the first keys of each sequence, and the bottom-right mask aligns to it.
+    docs/fused-ops.md defines `window`, `softcap` and `sinks`.
     """
-    tensors = (query, key, value, bias, query_starts, key_starts, key_lengths)
-    for position, x in enumerate(tensors):
+    sequences = (query_starts, key_starts, key_lengths)
+    for position, x in enumerate((query, key, value, bias, sinks, *sequences)):
         if not isinstance(x, Tensor) and (x is not None or position < 3):
             raise TypeError(f"attention: expected a tensor, got {type(x).__name__}")
-    if isinstance(getattr(diagonal_offset, "value", diagonal_offset), float) or diagonal_offset < 0:
-        require(False, f"attention: the diagonal offset must be an int >= 0, got {diagonal_offset}")
+    _check_count("the diagonal offset", diagonal_offset, least=0)
+    if window is not None:
+        _check_count("the window", window, least=1)
+    if softcap is not None:
+        require(0 < softcap < math.inf, f"attention: softcap must be above 0, got {softcap}")
+        softcap = as_float(softcap)
+    if sinks is not None:
+        fits = sinks.ndim == 1 and sinks.is_floating_point()
+        require(fits, f"attention: the sinks must be a floating vector, got {sinks._meta}")
+        sinks = sinks[None, :, None, None]
     max_lengths = None
     if query_starts is not None or key_starts is not None:
         max_lengths = _max_lengths(query_starts, key_starts, max_query_length, max_key_length)
@@ -291,8 +248,44 @@ def attention(
         dropout = (draw_key(), as_float(dropout_p))
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5 if query.ndim else 1.0
+    blocks = (None, None)
+    if bias is not None and bias.ndim == 4:  # the op refuses any other
+        is_only_mask = mask_type == "none" and all(x is None for x in (window, *sequences))
+        blocks = BlockMap(is_only_mask and bias.is_floating_point())(_without_repeats(bias))
     expr = _attention_expr(mask_type, max_lengths, output_order)
-    return expr(*tensors, as_float(scale), diagonal_offset, *dropout)[0]
+    numbers = (as_float(scale), softcap, diagonal_offset, window, *dropout)
+    operands = (query, key, value, bias, sinks, *blocks, *sequences, *numbers)
+    if max(query.shape[3:] + value.shape[3:], default=0) > MAX_HEAD_SIZE:
+        return _with_wide_heads(expr, Operands(*operands))
+    return expr(*operands)[0]
+
+
+def _check_count(what: str, count: Any, least: int) -> None:
+    if isinstance(getattr(count, "value", count), float) or count < least:
+        raise ArgumentError(f"attention: {what} must be an int >= {least}, got {count}")
+
+
+def _without_repeats(mask: Tensor) -> Tensor:
+    if not mask._meta.has_repeats:
+        return mask
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
+def _with_wide_heads(expr: Attention, given: Operands) -> Tensor:
+    """No kernel holds such a head, so the definition runs, after the op's checks and casts."""
+    metas = [x._meta if isinstance(x, Tensor) else None for x in given]
+    _, conversions = prepare(expr, thread.modes.autocast, *metas)
+    operands = list(given)
+    for index, dtype, _ in conversions:
+        operands[index] = operands[index].to(dtype)
+    with switched(autocast=()):
+        out = expr.decompose(*operands)
+        if given.query_starts is not None or given.key_lengths is not None:
+            # Only a kernel can check these. On a column of zeros it adds nothing to the result.
+            q, k, v = (x.detach().new_zeros(*x.shape[:3], 1) for x in operands[:3])
+            out = out + expr(q, k, v, *operands[3:])[0].detach()
+    order = expr.output_order
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 @functools.lru_cache(256)

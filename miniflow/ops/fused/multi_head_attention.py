@@ -51,6 +51,9 @@ def fused_multi_head_attention_inference_v2(
     causal: bool | None = None,
     attn_mask_type: str | None = None,
     causal_diagonal_offset: int = 0,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q @ k.T + attn_bias) @ v for each head, in any layout and with no copy.
 
@@ -92,6 +95,9 @@ def fused_multi_head_attention_inference_v2(
         scale=scale,
         mask_type=attn_mask_type,
         diagonal_offset=causal_diagonal_offset,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
         query_starts=query_seq_start,
         key_starts=key_seq_start,
         key_lengths=key_seq_len,

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, with a transformer's residual connection in front of them if wanted."""
+"""Layer norm and RMS norm."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
 from miniflow.base.strides import integers, wrap_axis
 from miniflow.core.live import as_float
-from miniflow.core.modes import autocast_dtype, is_grad_enabled
+from miniflow.core.modes import autocast_dtype
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arguments import require_tensor
-from miniflow.ops.random import Dropout
+from miniflow.ops.loop_op import Loop, LoopOp
 from miniflow.primitives import norm as planner
 from miniflow.primitives.elementwise import contiguous, fill
+from miniflow.primitives.formula.expr import Expr, apply, load
+from miniflow.primitives.formula.rows import row_mean, summed
 from miniflow.primitives.rowwise import as_rows
 from miniflow.runtime.plan import Plan
 
@@ -27,14 +28,12 @@ __all__ = [
     "layer_norm",
     "layer_norm_affine",
     "rms_norm",
-    "skip_layer_norm",
-    "skip_rms_norm",
 ]
 
-_NO_DROPOUT = (None, None, None)
 
-
-def _check(name: str, meta: Meta | None, shape: Sequence[int], *allowed: dtypes.dtype) -> None:
+def check_operand(
+    name: str, meta: Meta | None, shape: Sequence[int], *allowed: dtypes.dtype
+) -> None:
     """An optional operand's shape, and its dtype: one of `allowed`, or else any floating one."""
     if meta is None:
         return
@@ -45,7 +44,7 @@ def _check(name: str, meta: Meta | None, shape: Sequence[int], *allowed: dtypes.
     require(fits, f"{name} must be {listed}, got {meta}")
 
 
-class OverRows(OpExpr):
+class OverRows(LoopOp):
     axes: int  # how many, from the end, make up a row
     centered: bool  # layer norm subtracts the mean; RMS norm does not
     names: ClassVar[tuple[str, str]]  # without and with that
@@ -60,19 +59,54 @@ class OverRows(OpExpr):
         require(x.dtype.is_floating_point, f"expected floats, got {x}")
         return x.shape[: -self.axes], x.shape[-self.axes :]
 
+    def loop(self, x: Meta, formulas: Sequence[Expr | None], per_row: Sequence[int]) -> Loop:
+        """`per_row` are the places of the statistics, among the operands and then the outputs."""
+        outer = range(x.ndim - self.axes)
+        row = tuple(range(x.ndim - self.axes, x.ndim))
+        return Loop(x.shape, formulas, row, dict.fromkeys(per_row, outer))
+
+
+def elements(metas: Sequence[Meta | None], dtype: dtypes.dtype) -> list[Any]:
+    """Each operand's element in the compute type, or None."""
+    compute = dtypes.compute_type(dtype)
+    return [meta and load(i, meta.dtype).cast(compute) for i, meta in enumerate(metas)]
+
+
+def norm_formulas(
+    x: Expr, gamma: Expr | None, beta: Expr | None, epsilon: Expr, centered: bool
+) -> tuple[Expr, Expr | None, Expr]:
+    """y, mean and inv_std."""
+    mean = None
+    if centered:  # the distances to a first estimate correct it, so an offset costs no accuracy
+        rough = row_mean(x)
+        gap = x - rough
+        drift = row_mean(gap)
+        variance = apply("maximum", row_mean(gap * gap) - drift * drift, 0)
+        x, mean = gap - drift, rough + drift
+    else:
+        variance = row_mean(x * x)
+    inv_std = apply("rsqrt", variance + epsilon)
+    y = x * inv_std if gamma is None else x * inv_std * gamma
+    return y if beta is None else y + beta, mean, inv_std
+
+
+def norm_gradient_formulas(
+    dy: Expr, x: Expr, gamma: Expr | None, mean: Expr | None, inv_std: Expr
+) -> tuple[Expr, Expr, Expr]:
+    """The gradients of x, gamma and beta."""
+    normal = (x if mean is None else x - mean) * inv_std
+    u = dy if gamma is None else dy * gamma
+    dx = ((u if mean is None else u - row_mean(u)) - normal * row_mean(u * normal)) * inv_std
+    return dx, summed(dy * normal), summed(dy)
+
 
 class Norm(OverRows):
-    """(x, gamma, beta, bias, skip, epsilon, alpha, key, p, scale) -> (y, total, mean, inv_std).
-
-    `total` is alpha * skip + dropout(x + bias), and `y` is the norm of that as it is stored.
-    """
+    """(x, gamma, beta, epsilon) -> (y, mean, inv_std)."""
 
     dtype: dtypes.dtype
-    total_dtype: dtypes.dtype | None  # None: it is not written
-
-    differentiable_outputs = 2
-    saved_inputs = (0, 1, 3, 4, 5, 6, 7, 8, 9)  # with a prologue, x and skip only for `decompose`
-    saved_outputs = (1, 2, 3)
+    differentiable_outputs = 1
+    saved_inputs = (0, 1, 3)
+    saved_outputs = (1, 2)
     names = "rms_norm", "layer_norm"
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
@@ -83,83 +117,79 @@ class Norm(OverRows):
                 wanted[index] = None if meta.dtype is metas[0].dtype else dtypes.float32
         return wanted
 
-    def infer(self, x: Meta, *operands: Meta | None) -> tuple[Meta | None, ...]:
-        gamma, beta, bias, skip = operands[:4]
+    def infer(self, x: Meta, gamma: Meta | None, beta: Meta | None, epsilon: Meta) -> Any:
         outer, inner = self.split(x)
-        _check("skip", skip, x.shape)
-        compute = dtypes.compute_type(dtypes.promote_types(x.dtype, (skip or x).dtype))
-        for name, meta in (("the weight", gamma), ("beta", beta), ("the bias", bias)):
-            _check(name, meta, inner, x.dtype, compute)
+        compute = dtypes.compute_type(x.dtype)
+        check_operand("the weight", gamma, inner, x.dtype, compute)
+        check_operand("beta", beta, inner, x.dtype, compute)
         require(self.dtype.is_floating_point, f"the result must be floating, got {self.dtype}")
-        total = x.new(dtype=self.total_dtype) if self.total_dtype else None
         statistic = x.new(outer, compute)
-        return x.new(dtype=self.dtype), total, statistic if self.centered else None, statistic
+        return x.new(dtype=self.dtype), statistic if self.centered else None, statistic
+
+    def loops(self, *metas: Any) -> list[Loop]:
+        x, gamma, beta, epsilon = elements(metas, metas[0].dtype)
+        y, mean, inv_std = norm_formulas(x, gamma, beta, epsilon, self.centered)
+        return [self.loop(metas[0], [y.cast(self.dtype), mean, inv_std], per_row=(5, 6))]
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
-        *inputs, epsilon, alpha, key, p, scale, y, total, mean, inv_std = buffers
+        x, gamma, beta, epsilon, y, mean, inv_std = buffers
         if not (width := math.prod(y.shape[-self.axes :])):
             for statistic in filter(None, (mean, inv_std)):
                 fill(plan, statistic, math.nan)
             return
-        matrices = planner.Forward(*(x and as_rows(plan, x, width) for x in (*inputs, y, total)))
-        planner.norm(plan, matrices, planner.Shared(mean, inv_std, alpha, key, p, scale), epsilon)
+        matrices = planner.Forward(*(t and as_rows(plan, t, width) for t in (x, gamma, beta, y)))
+        if planner.holds_rows(plan, matrices):
+            planner.norm(plan, matrices, mean, inv_std, epsilon)
+        else:
+            super().plan(plan, *buffers)
 
-    def decompose(self, x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
-        gamma, beta, bias, skip, epsilon, alpha, *dropout = operands
-        compute = dtypes.compute_type(self.total_dtype or x.dtype)
-        total = x.to(compute) if bias is None else x.to(compute) + bias
-        if dropout[0] is not None:
-            total = Dropout()(total, *dropout)
-        if skip is not None:
-            total = total + alpha * skip.to(compute)
-        total = total.to(self.total_dtype)
-        row, y = tuple(range(-self.axes, 0)), total.to(compute)
+    def decompose(self, x: Tensor, gamma: Any, beta: Any, epsilon: float) -> Tensor:
+        row, y = tuple(range(-self.axes, 0)), x.to(dtypes.compute_type(x.dtype))
         if self.centered:
             y = y - y.mean(row, keepdim=True)
         y = y * ((y * y).mean(row, keepdim=True) + epsilon).rsqrt()
         y = y if gamma is None else y * gamma
-        return (y if beta is None else y + beta).to(self.dtype), total
+        return (y if beta is None else y + beta).to(self.dtype)
 
-    def gradient(self, ctx: Context, dy: Tensor | None, d_total: Any) -> Any:
-        x, gamma, _, _, _, _, alpha, *dropout = ctx.inputs
-        if dy is None:  # only the prologue was used
-            dx = d_total if dropout[0] is None else Dropout()(d_total, *dropout)
-            return dx, None, None, dx, alpha * d_total if ctx.needs[4] else None
-        _, total, mean, inv_std = ctx.outputs
-        wanted = tuple([ctx.gradient_dtype(i) if ctx.needs[i] else None for i in range(5)])
-        operands = dy, d_total, x if total is None else total, gamma, mean, inv_std
-        return NormGrad(self.axes, self.centered, wanted)(*operands, alpha, *dropout)
+    def gradient(self, ctx: Context, dy: Tensor) -> Any:
+        wanted = tuple([ctx.gradient_dtype(i) if ctx.needs[i] else None for i in range(3)])
+        return NormGrad(self.axes, self.centered, wanted)(dy, *ctx.inputs[:2], *ctx.outputs[1:])
 
 
 class NormGrad(OverRows):
-    """(dy, d_total, total, gamma, mean, inv_std, alpha, key, p, scale) -> the gradients of
-    (x, gamma, beta, bias, skip). Without a prologue, `total` is x."""
+    """(dy, x, gamma, mean, inv_std) -> the gradients of (x, gamma, beta)."""
 
     wanted: tuple[dtypes.dtype | None, ...]  # each gradient's dtype, or None to leave it out
     names = "rms_norm_grad", "fuse_layer_norm_grad"
 
-    def infer(self, dy: Meta, d_total: Meta | None, total: Meta, *rest: Any) -> Any:
-        gamma, mean, inv_std = rest[:3]
-        outer, inner = self.split(total)
-        _check("dy", dy, total.shape)
-        _check("the gradient of the sum", d_total, total.shape)
-        _check("gamma", gamma, inner)
-        _check("mean", mean, outer, dtypes.compute_type(total.dtype))
-        _check("inv_variance", inv_std, outer, dtypes.compute_type(total.dtype))
-        shapes = total.shape, inner, inner, inner, total.shape
-        return tuple(dtype and total.new(shape, dtype) for shape, dtype in zip(shapes, self.wanted))
+    def infer(self, dy: Meta, x: Meta, gamma: Meta | None, mean: Meta | None, inv_std: Meta) -> Any:
+        outer, inner = self.split(x)
+        check_operand("dy", dy, x.shape)
+        check_operand("gamma", gamma, inner)
+        check_operand("mean", mean, outer, dtypes.compute_type(x.dtype))
+        check_operand("inv_variance", inv_std, outer, dtypes.compute_type(x.dtype))
+        shapes = x.shape, inner, inner
+        return tuple(dtype and x.new(shape, dtype) for shape, dtype in zip(shapes, self.wanted))
+
+    def loops(self, *metas: Any) -> list[Loop]:
+        dx, *sums = norm_gradient_formulas(*elements(metas, metas[1].dtype))
+        formulas = [dx.cast(self.wanted[0] or dx.dtype), *sums]
+        given = [formula if dtype else None for formula, dtype in zip(formulas, self.wanted)]
+        return [self.loop(metas[1], given, per_row=(3, 4))]
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
-        *inputs, mean, inv_std, alpha, key, p, scale = buffers[: plan.operand_count]
-        dx, *sums, d_skip = buffers[plan.operand_count :]
-        if not inputs[0].meta.numel:
+        dy, x, gamma, mean, inv_std, dx, *sums = buffers
+        if not dy.meta.numel:
             for result in filter(None, sums):
                 fill(plan, result, 0)
             return
-        width = math.prod(inputs[0].shape[-self.axes :])
-        matrices = planner.Backward(*(x and as_rows(plan, x, width) for x in (*inputs, dx, d_skip)))
-        mean, inv_std = (x and contiguous(plan, x) for x in (mean, inv_std))
-        planner.norm_grad(plan, matrices, planner.Shared(mean, inv_std, alpha, key, p, scale), sums)
+        width = math.prod(x.shape[-self.axes :])
+        matrices = planner.Backward(*(t and as_rows(plan, t, width) for t in (dy, x, gamma, dx)))
+        if planner.holds_rows(plan, matrices):
+            mean, inv_std = (t and contiguous(plan, t) for t in (mean, inv_std))
+            planner.norm_grad(plan, matrices, mean, inv_std, sums)
+        else:
+            super().plan(plan, *buffers)
 
 
 def normalize(
@@ -171,21 +201,9 @@ def normalize(
     epsilon: float,
     centered: bool = True,
     dtype: dtypes.dtype | None = None,
-    bias: Tensor | None = None,
-    skip: Tensor | None = None,
-    alpha: float = 1.0,
-    dropout: Sequence[Any] | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """y = norm(total) * gamma + beta over the last `axes`, and total, or None if that is just x.
-
-    total = alpha * skip + dropout(x + bias) has the promoted dtype of x and skip, and so has y
-    unless `dtype` is given. `dropout` is the result of `dropout_operands`.
-    """
-    promoted = x.dtype if skip is None else dtypes.promote_types(x.dtype, skip.dtype)
-    has_prologue = bias is not None or skip is not None or dropout is not None
-    expr = Norm(axes, centered, dtype or promoted, promoted if has_prologue else None)
-    numbers = as_float(epsilon), None if skip is None else as_float(alpha)
-    return expr(x, gamma, beta, bias, skip, *numbers, *(dropout or _NO_DROPOUT))[:2]
+) -> Tensor:
+    """norm(x) * gamma + beta over the last `axes`, in `dtype` or else in that of x."""
+    return Norm(axes, centered, dtype or x.dtype)(x, gamma, beta, as_float(epsilon))[0]
 
 
 def result_dtype(name: str, x: Tensor) -> dtypes.dtype:
@@ -219,7 +237,7 @@ def layer_norm_affine(
     """`layer_norm(x, ...) * gamma + beta`. Either of the two may be None."""
     dtype = result_dtype("layer_norm", x)
     axes = _trailing_axes("layer_norm", x, begin_norm_axis, begin_params_axis)
-    return normalize(x, gamma, beta, axes=axes, epsilon=epsilon, dtype=dtype)[0]
+    return normalize(x, gamma, beta, axes=axes, epsilon=epsilon, dtype=dtype)
 
 
 def fuse_layer_norm_grad(
@@ -241,8 +259,8 @@ def fuse_layer_norm_grad(
         require_tensor(name, given)
     axes = _trailing_axes(name, x, begin_norm_axis, begin_params_axis)
     dtype = (x if gamma is None else gamma).dtype
-    expr = NormGrad(axes, True, (x.dtype, dtype, dtype, None, None))
-    return expr(dy, None, x, gamma, mean, inv_variance, None, *_NO_DROPOUT)[:3]
+    expr = NormGrad(axes, True, (x.dtype, dtype, dtype))
+    return expr(dy, x, gamma, mean, inv_variance)
 
 
 def rms_norm(
@@ -260,47 +278,4 @@ def rms_norm(
         raise ArgumentError(f"rms_norm: the shape must end in {shape}, got {tuple(x.shape)}")
     if isinstance(weight, Tensor) and weight.dtype is not dtypes.compute_type(x.dtype):
         weight = weight.to(x.dtype)
-    return normalize(x, weight, axes=len(shape), epsilon=epsilon, centered=False, dtype=dtype)[0]
-
-
-def _skip_norm(name: str, centered: bool, epsilon: float, alpha: float, *tensors: Any) -> Tensor:
-    x, _, _, bias, skip = tensors
-    dtype = result_dtype(name, x)
-    if x.ndim < 2:
-        raise ArgumentError(f"{name}: expected at least 2 dims, got {x._meta}")
-    if isinstance(skip, Tensor) and skip.dtype is not x.dtype:
-        if not autocast_dtype(x.device):
-            raise ArgumentError(f"{name}: skip must be {x.dtype} like x, got {skip.dtype}")
-        dtype = dtypes.promote_types(dtype, skip.dtype)
-    # Only backward reads the sum. It is kept unrounded, so that 16-bit results round once.
-    trains = is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
-    keeps = trains and (bias is not None or skip is not None)
-    expr = Norm(1, centered, dtype, dtypes.compute_type(dtype) if keeps else None)
-    return expr(*tensors, as_float(epsilon), as_float(alpha), *_NO_DROPOUT)[0]
-
-
-def skip_layer_norm(
-    x: Tensor,
-    *,
-    gamma: Tensor | None = None,
-    beta: Tensor | None = None,
-    bias: Tensor | None = None,
-    skip: Tensor | None = None,
-    epsilon: float = 1e-5,
-    alpha: float = 1.0,
-) -> Tensor:
-    """The layer norm of x + bias + alpha * skip over the last axis, times gamma, plus beta."""
-    return _skip_norm("skip_layer_norm", True, epsilon, alpha, x, gamma, beta, bias, skip)
-
-
-def skip_rms_norm(
-    x: Tensor,
-    *,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    skip: Tensor | None = None,
-    epsilon: float = 1e-5,
-    alpha: float = 1.0,
-) -> Tensor:
-    """The RMS norm of x + bias + alpha * skip over the last axis, times weight."""
-    return _skip_norm("skip_rms_norm", False, epsilon, alpha, x, weight, None, bias, skip)
+    return normalize(x, weight, axes=len(shape), epsilon=epsilon, centered=False, dtype=dtype)

@@ -14,11 +14,13 @@ from miniflow.base.strides import Shape, dense_strides, memory_order
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.live import as_float
 from miniflow.core.node import Context
-from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
 from miniflow.ops.concatenation import cat, stack
 from miniflow.ops.creation import arange, filled
 from miniflow.ops.fused import layouts
+from miniflow.ops.loop_op import Loop, LoopOp
+from miniflow.primitives.formula.expr import load
+from miniflow.primitives.formula.rows import quarter_turn
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import kernel
@@ -30,10 +32,11 @@ from miniflow.runtime.plan import Plan, ceil_div
 __all__ = ["fused_apply_rotary_emb", "fused_apply_rotary_emb_grad"]
 
 _THREADS = 128
+_WIDEST_FUSED = 1024
 _HEADS_PER_THREAD = 2  # which share one reading of the tables
 
 
-class Rotary(OpExpr):
+class Rotary(LoopOp):
     """On (x, cos, sin, position_ids, base), where x is a logical [B, M, H, K] of any strides."""
 
     name = "fused_apply_rotary_emb"
@@ -102,6 +105,18 @@ class Rotary(OpExpr):
         options = (x.dtype, table, index, pack, _HEADS_PER_THREAD, self.mode == "interval")
         function = kernel("rotary.cu", "rotary", *options)
         plan.add(KernelStep(function, params, ceil_div(threads, _THREADS), _THREADS))
+
+    def loops(self, x: Meta, cos: Any, sin: Any, positions: Any, base: Meta) -> list[Loop]:
+        """Whole heads that turn by tables, in their rows' order, fuse with their neighbours."""
+        if not cos or positions or not self.rotary_size == x.shape[3] <= _WIDEST_FUSED:
+            return []
+        v, c, s = (load(i, meta.dtype) for i, meta in enumerate((x, cos, sin)))
+        neighbours = self.mode == "interval"
+        if self.is_transposed:
+            y = v * c - quarter_turn(v * s, neighbours)
+        else:
+            y = v * c + quarter_turn(v, neighbours) * s
+        return [Loop(x.shape, [y.cast(x.dtype)], (3,), dict.fromkeys((1, 2), (1, 3)))]
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         """The map is linear, so its gradient is its transpose, laid out as the operand was."""

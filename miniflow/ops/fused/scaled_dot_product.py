@@ -26,11 +26,19 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """dropout(softmax(scale * query @ key.mT + attn_mask)) @ value, over the last two dims.
 
     The other dims broadcast. A boolean mask is True where a query may attend, and `is_causal`
     aligns top-left. With `enable_gqa`, each key head (dim -3) serves a run of query heads.
+
+    Query i sees only the keys j with |i - j| < `window`. A score s becomes softcap * tanh(s /
+    softcap) before the mask is added. `sinks` holds one more score for each head (dim -3), which
+    takes its share of every softmax and has no value.
     """
     for x in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
         if not isinstance(x, Tensor):
@@ -41,7 +49,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         _check_mask(attn_mask.shape, (*leading, q[-2], k[-2]))
     if not is_plain or (attn_mask is not None and attn_mask.ndim != 4):
-        query, key, value, attn_mask = _four_dims(query, key, value, attn_mask, leading, enable_gqa)
+        has_heads = enable_gqa or len(leading) > 1 or (sinks is not None and len(leading) == 1)
+        query, key, value, attn_mask = _four_dims(query, key, value, attn_mask, leading, has_heads)
     # As in PyTorch, a 4-D result lies in memory as the query does, and any other is contiguous.
     swap, strides = _SWAP_HEADS_AND_ROWS, query._meta.strides
     rows_outside_heads = len(leading) == 2 and 0 < strides[1] < strides[2]
@@ -52,6 +61,9 @@ def scaled_dot_product_attention(
         bias=attn_mask,
         scale=scale,
         mask_type="causal_from_top_left" if is_causal else "none",
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
         dropout_p=dropout_p,
         output_order=(0, 1, 2, 3) if rows_outside_heads else swap.order,
     )
@@ -83,10 +95,9 @@ def _check_mask(mask: Shape, scores: Shape) -> None:
 
 
 def _four_dims(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, leading: Shape, grouped: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, leading: Shape, has_heads: bool
 ) -> tuple[Any, ...]:
-    """Each tensor as [batch, head, row, column]. A lone leading dim is the batch unless grouped."""
-    has_heads = grouped or len(leading) > 1
+    """Each tensor as [batch, head, row, column]. Without heads, a leading dim is the batch."""
     batch, heads = (leading[:-1], leading[-1]) if has_heads else (leading, 1)
 
     def padded(x: Tensor) -> Tensor:

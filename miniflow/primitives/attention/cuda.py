@@ -8,7 +8,8 @@ from typing import NamedTuple
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError
 from miniflow.primitives.attention import hopper
-from miniflow.primitives.attention.problem import Gradients, Problem, gradient_params, tensor_fields
+from miniflow.primitives.attention.fields import tensor_fields
+from miniflow.primitives.attention.problem import Gradients, Problem, gradient_params
 from miniflow.primitives.elementwise import contiguous, fill
 from miniflow.primitives.reduce import reduce
 from miniflow.runtime.buffer import Buffer
@@ -42,7 +43,7 @@ class _Tiling(NamedTuple):
     def shared_bytes(self, residents: int) -> int:
         row_bytes = round_up(self.columns * self.dtype.itemsize, 128)
         streamed = 2 * self.stages * self.step
-        statistics = 3 * self.stages * self.step * dtypes.compute_type(self.dtype).itemsize
+        statistics = 2 * self.stages * self.step * dtypes.compute_type(self.dtype).itemsize
         return (streamed + residents * self.rows) * row_bytes + statistics
 
     def blocks(self, batch: int, heads: int, rows: int) -> int:
@@ -60,10 +61,6 @@ def _tiling(plan: Plan, problem: Problem, residents: int) -> _Tiling:
         if tiling.shared_bytes(residents) <= plan.gpu.shared_bytes:
             return tiling
     raise ArgumentError(f"attention: this GPU has too little shared memory for {problem.q.meta}")
-
-
-def _options(problem: Problem) -> tuple[dtypes.dtype | str, bool]:
-    return problem.bias.dtype if problem.bias else "void", problem.dropout_key is not None
 
 
 def forward(plan: Plan, problem: Problem) -> None:
@@ -89,14 +86,14 @@ def forward(plan: Plan, problem: Problem) -> None:
     fields = {"split_out": out, "split_lse": lse, "splits": splits, "results": results}
     params = Params("FlashParams", attention=problem.fields(), **fields)
     file = "attention/general_forward.cu"
-    function = kernel(file, "attention_forward", str(tiling), *_options(problem), splits > 1)
+    function = kernel(file, "attention_forward", str(tiling), problem.scoring, splits > 1)
     plan.add(
         KernelStep(function, params, (blocks, splits), 32 * tiling.warps, tiling.shared_bytes(1))
     )
     if splits > 1:
         threads = round_up(problem.v.shape[3], 32)
         plan.add(
-            KernelStep(kernel(file, "merge_splits", problem.q.dtype), params, results, threads)
+            KernelStep(kernel(file, "merge_splits", problem.scoring), params, results, threads)
         )
 
 
@@ -109,6 +106,8 @@ def _group_as_queries(problem: Problem) -> Problem:
     sees_all = queries == 1 and problem.mask_type != "causal_from_top_left"
     if not sees_all or heads == key_heads or problem.query_starts or problem.dropout_key:
         return problem
+    if problem.window or (problem.block_kinds and problem.block_kinds.shape[1] > 1):
+        return problem  # these would then change from row to row
     group = heads // key_heads
 
     def regrouped(x: Buffer, head_axis: int, row_axis: int) -> Buffer:
@@ -117,12 +116,15 @@ def _group_as_queries(problem: Problem) -> Problem:
         strides[head_axis], strides[row_axis] = group * strides[head_axis], strides[head_axis]
         return x.view(shape, strides)
 
-    bias = problem.bias and problem.bias.expand((batch, heads, 1, problem.keys))
+    bias, sinks = (
+        x and x.expand((batch, heads, 1, x.shape[3])) for x in (problem.bias, problem.sinks)
+    )
     return problem._replace(
         q=regrouped(problem.q, 2, 1),
         out=regrouped(problem.out, 2, 1),
         lse=regrouped(problem.lse, 1, 2),
         bias=bias and regrouped(bias, 1, 2),
+        sinks=sinks and regrouped(sinks, 1, 2),
         mask_type="none",
         queries=group,
     )
@@ -132,28 +134,29 @@ def backward(plan: Plan, problem: Problem, gradients: Gradients, deterministic: 
     """Only the gradient of a bias that is broadcast is ever summed in no fixed order."""
     if gradients.dout.meta.has_repeats:  # as from sum(); the tiles load quicker from a copy
         gradients = gradients._replace(dout=contiguous(plan, gradients.dout))
-    if hopper.supports(plan, problem, *gradients[:4]):
-        hopper.backward(plan, problem, gradients)
-        return
-    heads, key_heads, dbias = problem.q.shape[2], problem.k.shape[2], gradients.dbias
-    whole = (problem.batch, heads, problem.queries, problem.keys)
+    dbias, whole = (
+        gradients.dbias,
+        (problem.batch, problem.q.shape[2], problem.queries, problem.keys),
+    )
     unsummed = None
     if deterministic and dbias and dbias.shape != whole:
         unsummed = plan.scratch(whole, dbias.dtype)
         fill(plan, unsummed, 0)
         gradients = gradients._replace(dbias=unsummed)
-
-    tiling = _tiling(plan, problem, residents=2)
-    params = gradient_params(plan, problem, gradients, tiling.rows)
-    file, options = "attention/general_backward.cu", (str(tiling), *_options(problem))
-    block = (32 * tiling.warps, tiling.shared_bytes(2))
-    function = kernel(file, "attention_query_gradient", *options, dbias is not None)
-    plan.add(
-        KernelStep(function, params, tiling.blocks(problem.batch, heads, problem.queries), *block)
-    )
-    function = kernel(file, "attention_key_gradients", *options)
-    plan.add(
-        KernelStep(function, params, tiling.blocks(problem.batch, key_heads, problem.keys), *block)
-    )
+    on_hopper = hopper.supports(plan, problem, *gradients[:4])
+    (hopper.backward if on_hopper else _general_backward)(plan, problem, gradients)
     if unsummed and dbias:
         reduce(plan, "sum", dbias, unsummed, [i for i in range(4) if dbias.shape[i] != whole[i]])
+
+
+def _general_backward(plan: Plan, problem: Problem, gradients: Gradients) -> None:
+    tiling = _tiling(plan, problem, residents=2)
+    params = gradient_params(plan, problem, gradients, tiling.rows)
+    file, options = "attention/general_backward.cu", (str(tiling), problem.scoring)
+    block = (32 * tiling.warps, tiling.shared_bytes(2))
+    function = kernel(file, "attention_query_gradient", *options, gradients.dbias is not None)
+    blocks = tiling.blocks(problem.batch, problem.q.shape[2], problem.queries)
+    plan.add(KernelStep(function, params, blocks, *block))
+    function = kernel(file, "attention_key_gradients", *options)
+    blocks = tiling.blocks(problem.batch, problem.k.shape[2], problem.keys)
+    plan.add(KernelStep(function, params, blocks, *block))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError
+from miniflow.primitives.attention.block_map import map_fields
+from miniflow.primitives.attention.fields import by_head_fields, tensor_fields
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cpu import CpuStep
-from miniflow.runtime.cuda.kernel import kernel
+from miniflow.runtime.cuda.kernel import instance_name, kernel
 from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.faults import fault
 from miniflow.runtime.params import Params, layout
@@ -30,11 +33,16 @@ class Problem(NamedTuple):
     k: Buffer
     v: Buffer
     bias: Buffer | None  # [batch, head, query, key], where any size may be 1
+    sinks: Buffer | None  # [1, head, 1, 1]
+    block_kinds: Buffer | None  # the map of the bias
+    block_bits: Buffer | None
     query_starts: Buffer | None
     key_starts: Buffer | None
     key_lengths: Buffer | None
     scale: Buffer
+    cap: Buffer | None
     diagonal_offset: Buffer
+    window: Buffer | None
     dropout_key: Buffer | None  # None without dropout
     dropout_p: Buffer | None
     out: Buffer
@@ -49,12 +57,25 @@ class Problem(NamedTuple):
         """The power of two that CUDA kernels pad both head sizes to."""
         return 1 << (max(self.q.shape[3], self.v.shape[3], 32) - 1).bit_length()
 
+    @property
+    def added_bias(self) -> Buffer | None:
+        """Of a boolean one the kernels need only the map."""
+        return self.bias if self.bias and self.bias.dtype is not dtypes.bool_ else None
+
+    @property
+    def scoring(self) -> str:
+        """The options that a CUDA kernel is built for."""
+        bias = self.bias.dtype if self.bias else "void"
+        return instance_name("Scoring", self.q.dtype, bias, bool(self.cap), bool(self.dropout_key))
+
     def fields(self) -> dict[str, Any]:
         """Those of AttentionParams."""
         return {
             **{name: tensor_fields(getattr(self, name)) for name in ("q", "k", "v", "out")},
             "lse": by_head_fields(self.lse),
-            "bias": by_head_fields(self.bias),
+            "bias": by_head_fields(self.added_bias),
+            "mask": self.block_kinds and map_fields(self.block_kinds, self.block_bits),
+            "sinks": by_head_fields(self.sinks),
             "dtype": self.q.dtype._code,
             "bias_dtype": self.bias and self.bias.dtype._code,
             "batch": self.batch,
@@ -71,7 +92,9 @@ class Problem(NamedTuple):
             "key_rows": self.k.shape[1],
             "mask_type": MASK_TYPES.index(self.mask_type),
             "diagonal_offset": self.diagonal_offset,
+            "window": self.window,
             "scale": self.scale,
+            "cap": self.cap,
             "dropout_p": self.dropout_p,
             "dropout_key": self.dropout_key,
             "bad_start": fault(_BAD_START, ArgumentError),
@@ -85,14 +108,18 @@ class Gradients(NamedTuple):
     dk: Buffer
     dv: Buffer
     dbias: Buffer | None  # shaped as the bias, in the compute type, and zero to begin with
+    dsinks: Buffer | None  # [batch, head, row, 1]
 
     def fields(self, problem: Problem) -> dict[str, Any]:
         """Those of AttentionGradParams."""
         tensors = {name: tensor_fields(getattr(self, name)) for name in ("dout", "dq", "dk", "dv")}
-        return {"forward": problem.fields(), **tensors, "dbias": by_head_fields(self.dbias)}
+        by_head = {name: by_head_fields(getattr(self, name)) for name in ("dbias", "dsinks")}
+        return {"forward": problem.fields(), **tensors, **by_head}
 
 
-def gradient_params(plan: Plan, problem: Problem, gradients: Gradients, rows: int) -> Params:
+def gradient_params(
+    plan: Plan, problem: Problem, gradients: Gradients, rows: int, spread: int = 1
+) -> Params:
     """For a pair of CUDA kernels, the first of which takes `rows` queries at a time."""
     shape = (problem.batch, problem.q.shape[2], round_up(problem.queries, rows))
     return Params(
@@ -100,21 +127,10 @@ def gradient_params(plan: Plan, problem: Problem, gradients: Gradients, rows: in
         gradients=gradients.fields(problem),
         shifts=plan.scratch(shape, problem.lse.dtype),
         deltas=plan.scratch(shape, problem.lse.dtype),
-        factors=problem.bias and plan.scratch(shape, problem.lse.dtype),
+        factors=problem.added_bias and plan.scratch(shape, problem.lse.dtype),
         padded_queries=shape[2],
+        spread=spread,
     )
-
-
-def tensor_fields(x: Buffer) -> dict[str, Any]:
-    """The AttentionTensor of a [batch, row, head, column] buffer."""
-    names = ("batch_stride", "row_stride", "head_stride", "column_stride")
-    strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides))
-    return {"data": x, **dict(zip(names, strides))}
-
-
-def by_head_fields(x: Buffer | None) -> dict[str, Any] | None:
-    """The AttentionTensor of a [batch, head, row, column] buffer."""
-    return x and tensor_fields(x.permute((0, 2, 1, 3)))
 
 
 def dropout_factors(plan: Plan, factors: Buffer, key: Buffer, p: Buffer) -> None:

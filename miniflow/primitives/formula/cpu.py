@@ -1,18 +1,45 @@
-"""Assembles formulas for the interpreter in csrc/cpu/kernels/elementwise.cpp."""
+"""Assembles formulas for the interpreter in csrc/cpu/kernels/interpreter.cpp."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.dtypes import compute_type
-from miniflow.primitives.formula.expr import Expr
-from miniflow.primitives.formula.params import space_fields
-from miniflow.runtime.buffer import Buffer
+from miniflow.primitives.formula.expr import POSITIONAL, Expr
+from miniflow.primitives.formula.rows import REDUCTIONS, is_summed
+from miniflow.primitives.formula.space import Space
 from miniflow.runtime.cpu import CpuStep, symbol
 from miniflow.runtime.params import Params, word_of
-from miniflow.runtime.plan import Plan
+from miniflow.runtime.plan import Plan, ceil_div, round_up
+
+_FLAT_TILE = 512  # elements
+_ROWS_TILE = 1024
+_WIDEST_SEGMENT = 4096
+_TASKS = 32  # a constant, so that sums do not depend on the number of threads
+_LONGEST_PIECE = 512  # rows, which keeps a sum in float32 accurate
+_BY_ROW = ("add", "sub", "mul", "div")
+
+
+class Tiling(NamedTuple):
+    tile_rows: int
+    segment_width: int
+    piece_rows: int
+    pieces: int
+    segments: int
+
+
+def tiling(plan: Plan, space: Space) -> Tiling:
+    widest = space.width if space.is_coupled else _FLAT_TILE if space.is_flat else _WIDEST_SEGMENT
+    width = min(space.width, widest)
+    segments = ceil_div(space.width, width)
+    piece_rows = tile_rows = min(max(_ROWS_TILE // width, 1), space.group_rows)
+    if space.sums:
+        wanted = ceil_div(space.group_rows, ceil_div(_TASKS, space.groups * segments))
+        piece_rows = round_up(min(max(wanted, 32), _LONGEST_PIECE), tile_rows)
+    return Tiling(tile_rows, width, piece_rows, ceil_div(space.group_rows, piece_rows), segments)
 
 
 @dataclass(eq=False)
@@ -20,16 +47,21 @@ class _Instruction:
     opcode: str
     type: dtypes.dtype  # the compute type that selects the loop
     args: tuple[_Instruction, ...] = ()
+    per_row: bool = False
+    is_setup: bool = False  # the same in every tile
     operand: int = -1
     dtype: dtypes.dtype = dtypes.bool_
     bits: int = 0  # of a constant
-    is_setup: bool = False  # the same in every tile
+
+    @property
+    def itemsize(self) -> int:
+        return (compute_type(self.dtype) if self.opcode == "cast" else self.type).itemsize
 
 
-def launch(plan: Plan, formulas: Sequence[Expr], buffers: list[Buffer], first_index: int) -> None:
-    bytecode = _assemble(formulas, buffers)
+def step(plan: Plan, space: Space, tiling: Tiling, fields: dict[str, Any]) -> CpuStep:
+    bytecode = _Assembler(space, tiling).assemble()
     register = {instruction: number for number, instruction in enumerate(bytecode)}
-    tiles = _assign_tiles(bytecode)
+    tiles, scratch_bytes = _assign_tiles(bytecode, tiling)
     encoded = []
     for instruction in bytecode:
         a, b, c = [*(register[arg] for arg in instruction.args), 0, 0, 0][:3]
@@ -42,78 +74,132 @@ def launch(plan: Plan, formulas: Sequence[Expr], buffers: list[Buffer], first_in
                 "tile": tiles[instruction],
                 "operand": instruction.operand,
                 "dtype": instruction.dtype._code,
+                "per_row": instruction.per_row,
             }
         )
     params = Params(
         "InterpreterParams",
-        space=space_fields(formulas, buffers, first_index),
-        is_dense=[buffer.meta.is_contiguous for buffer in buffers],
-        tiles=max(tiles.values()) + 1,
+        loop=fields,
+        is_dense=[buffer.meta.is_contiguous for buffer in space.buffers],
+        tile_rows=tiling.tile_rows,
+        segment_width=tiling.segment_width,
+        piece_rows=tiling.piece_rows,
+        scratch_bytes=scratch_bytes,
         setup_length=sum(instruction.is_setup for instruction in bytecode),
         length=len(bytecode),
         bytecode=encoded,
     )
-    plan.add(CpuStep("elementwise", params.cut_after("bytecode", len(bytecode))))
+    name = "elementwise" if space.is_flat else "rowwise"
+    return CpuStep(name, params.cut_after("bytecode", len(bytecode)))
 
 
-def _assemble(formulas: Sequence[Expr], buffers: list[Buffer]) -> list[_Instruction]:
-    emitted: dict[Expr, _Instruction] = {}
+class _Assembler:
+    def __init__(self, space: Space, tiling: Tiling) -> None:
+        self.space, self.tiling = space, tiling
+        self.code: list[_Instruction] = []
+        self._registers: dict[Expr, _Instruction] = {}
+        self._spread: dict[_Instruction, _Instruction] = {}
 
-    def emit(expr: Expr) -> _Instruction:
-        if expr not in emitted:
-            emitted[expr] = translate(expr)
-        return emitted[expr]
+    def assemble(self) -> list[_Instruction]:
+        """The first output goes last, since it may overwrite an input."""
+        for number, formula in reversed(self.space.outputs):
+            self._store(number, formula, is_first=number == self.space.outputs[0][0])
+        return sorted(self.code, key=lambda instruction: not instruction.is_setup)
 
-    def read(source: Expr, type: dtypes.dtype) -> _Instruction:
-        buffer = buffers[source.payload]
-        opcode, same_everywhere = "number" if buffer.by_value else "load", not any(buffer.strides)
-        return _Instruction(opcode, type, (), source.payload, source.dtype, 0, same_everywhere)
-
-    def translate(expr: Expr) -> _Instruction:
-        type = compute_type(expr.dtype)
-        if expr.opcode == "load":
-            return read(expr, type)
-        if expr.opcode == "constant":
-            return _Instruction("constant", type, (), -1, _wide(type), word_of(expr.payload), True)
-        if expr.opcode == "cast" and expr.dtype is type:
-            if expr.args[0].opcode == "load":  # loads convert for free
-                return read(expr.args[0], type)
-            if compute_type(expr.args[0].dtype) is type:
-                return emit(expr.args[0])
-        args = tuple(map(emit, expr.args))
-        is_setup = expr.opcode not in ("index", "uniform") and all(a.is_setup for a in args)
-        type = compute_type(expr.args[0].dtype) if expr.opcode == "cast" else type
-        return _Instruction(expr.opcode, type, args, -1, expr.dtype, 0, is_setup)
-
-    stores = []
-    for operand, formula in enumerate(formulas, len(buffers) - len(formulas)):
-        output = buffers[operand]
-        source = formula.args[0] if formula.opcode == "cast" else formula  # stores convert too
-        result, type = emit(source), compute_type(source.dtype)
-        computed_here = result.operand < 0 and not result.is_setup
-        if computed_here and output.meta.is_contiguous and output.dtype is type:
-            result.operand = operand
+    def _store(self, number: int, formula: Expr, is_first: bool) -> None:
+        output, per_row = self.space.buffers[number], self.space.is_row_output(number)
+        source = formula.args[0] if formula.opcode in ("cast", "summed") else formula
+        result = self.register(source) if per_row else self.whole(source)
+        type = compute_type(source.dtype)  # stores convert too
+        is_fresh = result.operand < 0 and not (result.is_setup or per_row or is_summed(formula))
+        is_in_time = not is_first or result is self.code[-1]
+        if is_fresh and is_in_time and output.meta.is_contiguous and output.dtype is type:
+            result.operand = number
         else:
-            stores.append(_Instruction("store", type, (result,), operand, output.dtype))
-    bytecode = [*dict.fromkeys(emitted.values()), *stores]
-    return sorted(bytecode, key=lambda instruction: not instruction.is_setup)
+            opcode = "accumulate" if is_summed(formula) else "store"
+            self._emit(opcode, type, (result,), per_row, False, number, output.dtype)
+
+    def _emit(self, *fields: Any) -> _Instruction:
+        self.code.append(_Instruction(*fields))
+        return self.code[-1]
+
+    def register(self, expr: Expr) -> _Instruction:
+        if expr not in self._registers:
+            self._registers[expr] = self._translate(expr)
+        return self._registers[expr]
+
+    def whole(self, expr: Expr) -> _Instruction:
+        """A register with an element for each column, even if they are the same along a row."""
+        source = self.register(expr)
+        if source.per_row and source not in self._spread:
+            type = compute_type(expr.dtype)
+            self._spread[source] = self._emit("spread", type, (source,), False, source.is_setup)
+        return self._spread.get(source, source)
+
+    def _load(self, source: Expr, type: dtypes.dtype) -> _Instruction:
+        buffer, per_row = self.space.buffers[source.payload], source in self.space.per_row
+        is_in_every_row = not any(buffer.strides[: -self.space.row_axes])
+        is_setup = is_in_every_row and (per_row or self.tiling.segments == 1)
+        opcode = "number" if buffer.by_value else "load"
+        is_setup = is_setup and (per_row or self.space.rows > 1)  # or it would only save one load
+        return self._emit(opcode, type, (), per_row, is_setup, source.payload, source.dtype)
+
+    def _translate(self, expr: Expr) -> _Instruction:
+        opcode, type, per_row = expr.opcode, compute_type(expr.dtype), expr in self.space.per_row
+        if opcode == "load":
+            return self._load(expr, type)
+        if opcode == "constant":
+            wide = dtypes.float64 if type.is_floating_point else dtypes.int64
+            return self._emit(opcode, type, (), True, True, -1, wide, word_of(expr.payload))
+        if opcode == "cast" and expr.dtype is type:
+            if compute_type(expr.args[0].dtype) is type:
+                return self.register(expr.args[0])
+            if expr.args[0].opcode == "load":  # loads convert for free
+                return self._load(expr.args[0], type)
+        if opcode in POSITIONAL:
+            args = tuple(map(self.register, expr.args))
+            return self._emit(opcode, type, args, False, False, expr.payload)
+        opcode, args = self._operation(expr, per_row)
+        type = compute_type(expr.args[0].dtype) if opcode == "cast" else type
+        is_setup = all(arg.is_setup for arg in args)
+        if expr.opcode in REDUCTIONS:  # the last segment may be shorter
+            is_setup = False
+        return self._emit(opcode, type, args, per_row, is_setup, -1, expr.dtype)
+
+    def _operation(self, expr: Expr, per_row: bool) -> tuple[str, tuple[_Instruction, ...]]:
+        """The instruction and its arguments. Some have a form that saves a pass over the tile."""
+        opcode, args, is_float = expr.opcode, expr.args, expr.dtype.is_floating_point
+        if opcode == "row_sum" and args[0].opcode == "mul" and is_float:
+            return "row_dot", tuple(map(self.whole, args[0].args))
+        if opcode in (*REDUCTIONS, "add_at_column"):
+            return opcode, (self.whole(args[0]), *map(self.register, args[1:]))
+        if per_row:
+            return opcode, tuple(map(self.register, args))
+        if opcode in ("add", "mul") and args[0] in self.space.per_row:
+            args = args[::-1]
+        if opcode in _BY_ROW and is_float and args[1] in self.space.per_row:
+            return f"{opcode}_by_row", tuple(map(self.register, args))
+        return opcode, tuple(map(self.whole, args))
 
 
-def _wide(type: dtypes.dtype) -> dtypes.dtype:
-    return dtypes.float64 if type.is_floating_point else dtypes.int64
-
-
-def _assign_tiles(bytecode: list[_Instruction]) -> dict[_Instruction, int]:
-    """Reuse a tile once its value is dead, to keep the working set inside the L1 cache."""
+def _assign_tiles(
+    bytecode: list[_Instruction], tiling: Tiling
+) -> tuple[dict[_Instruction, int], int]:
+    """Each register's offset, and the bytes in all. A dead register's tile is used again, to keep
+    the working set inside the L1 cache."""
     last_reader = {arg: instruction for instruction in bytecode for arg in instruction.args}
     tiles: dict[_Instruction, int] = {}
-    free: list[int] = []
-    count = 0
+    free: defaultdict[tuple[bool, int], list[int]] = defaultdict(list)
+    end = 0
     for instruction in bytecode:
-        dead = (arg for arg in dict.fromkeys(instruction.args) if last_reader[arg] is instruction)
-        free += [tiles[arg] for arg in dead if not arg.is_setup]
-        if not free:
-            free.append(count)
-            count += 1
-        tiles[instruction] = free.pop()
-    return tiles
+        for arg in dict.fromkeys(instruction.args):
+            if last_reader[arg] is instruction and not arg.is_setup:
+                free[arg.per_row, arg.itemsize].append(tiles[arg])
+        alike = free[instruction.per_row, instruction.itemsize]
+        if alike and instruction.opcode != "accumulate":  # whose tile lasts from one to the next
+            tiles[instruction] = alike.pop()
+        else:
+            count = tiling.tile_rows * (1 if instruction.per_row else tiling.segment_width)
+            tiles[instruction] = end
+            end += round_up(count * instruction.itemsize, 64)
+    return tiles, end

@@ -1,4 +1,4 @@
-"""The expression language of elementwise ops. CUDA compiles it and the CPU interprets it.
+"""The expression language of formulas. CUDA compiles it and the CPU interprets it.
 
 Arithmetic is done in float32, float64 or int64. The other dtypes appear only as the type of a
 `load` or a `cast`, whose value is held in the matching compute type. Comparisons give 0 or 1.
@@ -7,13 +7,22 @@ Arithmetic is done in float32, float64 or int64. The other dtypes appear only as
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from miniflow.base import dtypes
 from miniflow.base.dtypes import compute_type
 
 Term: TypeAlias = "Expr | float"
+
+POSITIONAL = ("index", "uniform")
+# These take many instructions for each element.
+SLOW = frozenset((
+    "acos", "acosh", "asin", "asinh", "atan2", "cos", "cosh", "erf", "erfc", "erfinv", "exp",
+    "expm1", "fast_exp", "fast_gelu", "fast_gelu_slope", "fmod", "gelu", "gelu_slope", "hypot",
+    "log", "log10", "log1p", "log2", "pow", "quotient", "sigmoid", "silu", "silu_slope", "sin",
+    "sinh", "tan", "tanh", "uniform",
+))  # fmt: skip
 
 _WIDTH_ORDER = (dtypes.int64, dtypes.float32, dtypes.float64)
 _interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
@@ -25,7 +34,7 @@ class Expr:
     opcode: str  # from csrc/common/opcodes.h, or one of those that this file makes
     args: tuple[Expr, ...]
     dtype: dtypes.dtype
-    payload: Any  # a load's operand number, a constant's value, or a requirement's message
+    payload: Any  # such as a load's operand number, a constant's value or a requirement's message
 
     def __new__(
         cls, opcode: str, args: tuple[Expr, ...], dtype: dtypes.dtype, payload: Any = None
@@ -119,7 +128,10 @@ def where(condition: Expr, if_true: Term, if_false: Term) -> Expr:
 
 
 def index() -> Expr:
-    """The element's position in row-major order."""
+    """The element's position in row-major order.
+
+    As for `uniform`, a payload of (first position, strides) numbers the elements in another way.
+    """
     return Expr("index", (), dtypes.int64)
 
 
@@ -169,4 +181,14 @@ def loads(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def depends_on_position(roots: Iterable[Expr]) -> bool:
-    return any(expr.opcode in ("index", "uniform") for expr in walk(roots))
+    return any(expr.opcode in POSITIONAL for expr in walk(roots))
+
+
+def with_positions(roots: Iterable[Expr], payload_of: Callable[[Any], Any]) -> tuple[Expr, ...]:
+    """The roots, with the payload of each `index` and `uniform` mapped to another."""
+    roots = list(roots)
+    new: dict[Expr, Expr] = {}
+    for expr in walk(roots):
+        payload = payload_of(expr.payload) if expr.opcode in POSITIONAL else expr.payload
+        new[expr] = Expr(expr.opcode, tuple(new[arg] for arg in expr.args), expr.dtype, payload)
+    return tuple(new[root] for root in roots)

@@ -58,11 +58,13 @@ def enqueue_all(
         for position, bound in enumerate(plans):
             if position in joins:
                 check(cu.cuStreamWaitEvent(main, joins.pop(position), 0))
+            fork = bound.first_overlapping if bound.overlaps else len(bound.steps)
+            for step in bound.steps[:fork]:
+                prepared[step](main, bound.arguments)
             if bound.overlaps:
                 check(cu.cuStreamWaitEvent(side, mark(main), 0))
-            for step in bound.steps:
-                prepared[step](side if bound.overlaps else main, bound.arguments)
-            if bound.overlaps:
+                for step in bound.steps[fork:]:
+                    prepared[step](side, bound.arguments)
                 joins[position + bound.overlaps] = mark(side)
         context.side_streams.remove(side)
         for event in joins.values():  # a step that no graph can hold comes before their readers

@@ -47,8 +47,8 @@ class CudaContext:
         self.allocator = Allocator(f"cuda:{index}", self.activate)
         self.allocate = self.allocator.allocate
         self._functions: dict[Kernel, Any] = {}
-        self.error_word = int(check(cu.cuMemAlloc(16)))
-        check(cu.cuMemsetD8Async(self.error_word, 0, 16, self.stream))
+        self.error_word = int(check(cu.cuMemAlloc(32)))  # and then the task counters
+        check(cu.cuMemsetD8Async(self.error_word, 0, 32, self.stream))
 
     def activate(self) -> None:
         """Make this GPU the one that the calling thread's driver calls go to."""
@@ -62,6 +62,10 @@ class CudaContext:
 
     def new_stream(self) -> int:
         return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def task_counter(self, stream: int) -> int:
+        """The address of a 32-bit zero, which a kernel on `stream` counts with and resets."""
+        return self.error_word + 16 + 4 * (stream in self.side_streams)
 
     def synchronize(self) -> None:
         self.activate()

@@ -33,6 +33,7 @@ class TensorMapStep(KernelStep):
     """The kernel's second argument holds a tensor map for each buffer in `mapped`.
 
     Each moves the last two axes of a buffer of 16-bit elements, in swizzled boxes of 64 x 64.
+    The third argument is the stream's task counter.
     """
 
     def __init__(
@@ -54,13 +55,14 @@ class TensorMapStep(KernelStep):
         # A map holds an address. The allocator hands out the same few, so their maps are kept.
         encoders = [(x.slot, functools.lru_cache(256)(_encoder(x))) for x in self.mapped]
         maps_type = ctypes.c_char * (len(encoders) * _MAP_BYTES)
-        pointers_type = ctypes.c_void_p * 2
+        pointers_type = ctypes.c_void_p * 3
 
         def enqueue(stream: int, arguments: Arguments) -> None:
             maps = maps_type()
             maps.raw = b"".join([encode(arguments[slot]) for slot, encode in encoders])
             params = ctypes.c_void_p.from_address(_native.pack(encoded, *arguments))
-            pointers = pointers_type(params, ctypes.addressof(maps))
+            counter = ctypes.c_void_p(context.task_counter(stream))
+            pointers = pointers_type(params, ctypes.addressof(maps), ctypes.addressof(counter))
             check(cu.cuLaunchKernel(*shape, stream, ctypes.addressof(pointers), 0))
 
         return enqueue

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from miniflow.lazy.replay.executor import Schedule
 from miniflow.lazy.replay.memory import Block
 from miniflow.tools.report.history import History, Op
@@ -24,11 +22,3 @@ def block_uses(history: History, schedule: Schedule) -> dict[Block, Use]:
         phase = history.phase(op := ops[block.first])
         uses[block] = Use(op, "saved" if phase == "forward" and block in in_backward else phase)
     return uses | {block: Use(ops[i], "workspace") for i, block in blocks.of_workspaces.items()}
-
-
-def bytes_in_use(schedule: Schedule) -> list[int]:
-    """While each op runs."""
-    totals = np.zeros(len(schedule.plans), np.int64)
-    for block in schedule.blocks.distinct():
-        totals[block.first : block.last + 1] += block.nbytes
-    return totals.tolist()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from miniflow.tools.report.history import Op, readers
 from miniflow.tools.report.recording import Recording
-from miniflow.tools.report.wording import is_elementwise
+from miniflow.tools.report.wording import has_formulas, is_elementwise
 
 
 class Group(NamedTuple):
@@ -55,7 +55,7 @@ def sort_ops(recording: Recording) -> Fusion:
 
 
 def _why_apart(op: Op, its_readers: list[Op], recording: Recording) -> str:
-    """An op merges into the first op that reads it: see lazy/passes/elementwise_fusion.py."""
+    """The likeliest of the reasons in lazy/passes/merging.py and elementwise_fusion.py."""
     if "elementwise_fusion" in recording.disabled:
         return "elementwise_fusion is off"
     if not its_readers:
@@ -63,12 +63,12 @@ def _why_apart(op: Op, its_readers: list[Op], recording: Recording) -> str:
         return "it only updates a tensor" if is_state else "no op reads its result"
     reader = min(its_readers, key=recording.history.final.index)
     name = reader.expr.name
-    if not is_elementwise(reader.expr):
-        return f"its first reader, {name}, is not elementwise"
+    if not has_formulas(reader.expr):
+        return f"its first reader, {name}, has no formula"
     if reader.in_backward != op.in_backward:
         return f"its first reader, {name}, is in another phase"
     if op.expr.writes:
         return "it writes in place"
-    if reader.made[0].meta.numel != op.made[0].meta.numel:
-        return f"its first reader, {name}, has another number of elements"
-    return f"a layout, a write, a checkpoint or the size of a kernel keeps it from {name}"
+    if reader.made[0].meta.numel > op.made[0].meta.numel:
+        return f"its first reader, {name}, would compute it again for many elements"
+    return f"a layout, a write, the order of the ops or the size of a kernel keeps it from {name}"

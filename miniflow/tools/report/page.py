@@ -16,6 +16,7 @@ from pygments.lexers import get_lexer_by_name
 from miniflow.lazy.passes import dead_code, safe_writes
 from miniflow.lazy.pipeline import PASSES, PATTERNS, SWITCHES
 from miniflow.lazy.replay import executor
+from miniflow.lazy.replay.memory import bytes_in_use
 from miniflow.tools.report import arena, wording
 from miniflow.tools.report.cards import Cards
 from miniflow.tools.report.drawing import Picture, draw
@@ -51,7 +52,7 @@ def render(recording: Recording) -> str:
         kernels=kernels,
         launches=sum(len(plan.steps) for plan in schedule.plans if plan),
         blocks=arena.block_uses(history, schedule),
-        in_use=arena.bytes_in_use(schedule),
+        in_use=bytes_in_use(schedule.blocks.distinct(), len(schedule.plans)).tolist(),
         spans=[(phase, len(list(ops))) for phase, ops in phases],
         cards=Cards(recording, schedule, kernels),
     )

@@ -5,7 +5,8 @@ import pytest
 from harness import assert_close, to_numpy
 
 import miniflow as flow
-from miniflow.ops.fused.attention import DropoutFactors, attention
+from miniflow.ops.fused.attention import attention
+from miniflow.ops.fused.attention_definition import DropoutFactors
 
 
 def operands(device, dtype, *shapes):

@@ -6,7 +6,8 @@ from harness import assert_close, rounded, to_numpy
 
 import miniflow as flow
 from miniflow.base.meta import Meta
-from miniflow.ops.fused.attention import DropoutFactors, attention
+from miniflow.ops.fused.attention import attention
+from miniflow.ops.fused.attention_definition import DropoutFactors
 from miniflow.ops.generator import draw_key
 
 TOP_LEFT, BOTTOM_RIGHT = "causal_from_top_left", "causal_from_bottom_right"

@@ -16,7 +16,7 @@ from miniflow.nn.functional import scaled_dot_product_attention as sdpa
 
 def assert_only_attention(steps, is_ragged=False):
     """With sequence starts the op also clears its two outputs, for rows of no sequence."""
-    assert {op for op, _ in steps} == {"attention"}
+    assert {op for op, _ in steps} - {"block_map"} == {"attention"}
     assert sum(step.startswith("elementwise") for _, step in steps) <= 2 * is_ragged
 
 

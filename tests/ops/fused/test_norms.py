@@ -50,47 +50,64 @@ def ops_of(function):
 SHAPES = [(70, 24), (2500, 384), (5, 130), (1100, 768), (3, 1031), (9, 8192), (3, 20001)]
 
 
+def residual_block(x, skip, bias, gamma, beta, dropout, norm):
+    total = 0.5 * skip + Dropout()(x + bias, *dropout)
+    return norm(total, gamma, beta), total
+
+
+def with_gradients(results, inputs, dys):
+    loss = sum((y * dy).sum() for y, dy in zip(results, dys))
+    return *results, *flow.autograd.grad(loss, inputs, allow_unused=True)
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("centered", [True, False])
 def test_a_residual_block_in_mixed_precision(device, shape, centered):
-    """It must drop the very elements that the Dropout op drops, in both directions."""
+    """The fused kernels must drop the very elements that the Dropout op drops, both ways."""
     inputs = [leaf(device, *shape, dtype=flow.bfloat16), leaf(device, *shape)]
     inputs += [leaf(device, shape[1]) for _ in range(3)]
     dropout = dropout_operands("dropout", 0.3)
-    x, skip, bias, gamma, beta = inputs
-    options = {"bias": bias, "skip": skip, "alpha": 0.5, "dropout": dropout, "centered": centered}
-    y, total = normalize(x, gamma, beta, epsilon=1e-5, dtype=flow.bfloat16, **options)
-    assert (y.dtype, total.dtype) == (flow.bfloat16, flow.float32)
+    dys = [flow.randn(shape, device=device).bfloat16() for _ in range(2)]
 
-    x, skip, bias, gamma, beta = twins = exact(inputs)
-    exact_total = 0.5 * skip + Dropout()(x + bias, *dropout)
-    exact_y = plain_norm(exact_total, gamma, beta, centered)
-    assert_close(total, to_numpy(exact_total))
-    assert_close(y, to_numpy(exact_y), "bfloat16")
-    assert_same_gradients([y, total], inputs, [exact_y, exact_total], twins)
+    def norm(*operands):
+        return normalize(*operands, epsilon=1e-5, centered=centered).bfloat16()
+
+    @flow.nn.Graph.trace
+    def graph(inputs, dys):
+        return with_gradients(residual_block(*inputs, dropout, norm), inputs, dys)
+
+    y, total, *gradients = graph(inputs, dys)
+    assert (y.dtype, total.dtype) == (flow.bfloat16, flow.float32)
+    twins = exact(inputs)
+    results = residual_block(*twins, dropout, lambda *operands: plain_norm(*operands, centered))
+    expected = with_gradients(results, twins, [dy.cpu().double() for dy in dys])
+    for actual, wanted in zip([y, total, *gradients], expected, strict=True):
+        assert_close(actual, to_numpy(wanted), dtype_name(actual), 4 if actual.ndim == 1 else 1)
 
 
 @pytest.mark.parametrize("used", [0, 1])
 def test_either_result_may_go_unused(device, used):
-    inputs = [leaf(device, 6, 40), leaf(device, 6, 40), leaf(device, 40), leaf(device, 40)]
-    dropout = dropout_operands("dropout", 0.5)
-    x, skip, bias, gamma = inputs
-    results = normalize(x, gamma, epsilon=1e-5, bias=bias, skip=skip, alpha=2, dropout=dropout)
-    x, skip, bias, gamma = twins = exact(inputs)
-    total = 2 * skip + Dropout()(x + bias, *dropout)
-    assert_same_gradients([results[used]], inputs, [(plain_norm(total, gamma), total)[used]], twins)
+    inputs = [leaf(device, 6, 40), leaf(device, 6, 40), *(leaf(device, 40) for _ in range(3))]
+    dropout, dy = dropout_operands("dropout", 0.5), flow.randn(6, 40, device=device)
+
+    def run(inputs, dy, norm=lambda *operands: normalize(*operands, epsilon=1e-5)):
+        return with_gradients([residual_block(*inputs, dropout, norm)[used]], inputs, [dy])
+
+    expected = run(exact(inputs), dy.cpu().double(), plain_norm)
+    for actual, wanted in zip(flow.nn.Graph.trace(run)(inputs, dy), expected, strict=True):
+        assert (actual is None) == (wanted is None)
+        if wanted is not None:
+            assert_close(actual, to_numpy(wanted))
 
 
 @pytest.mark.parametrize("centered", [True, False])
 def test_the_decomposition_agrees_with_the_kernels(device, centered):
-    inputs = [leaf(device, *shape) for shape in [(3, 5, 6), (5, 6), (5, 6), (5, 6), (3, 5, 6)]]
-    expr, twins = Norm(2, centered, flow.float32, flow.float32), exact(inputs)
-    numbers = 1e-3, 0.5, *dropout_operands("dropout", 0.3)
-    results = expr(*inputs, *numbers)[:2]
-    plain = expr.replace(dtype=flow.float64, total_dtype=flow.float64).decompose(*twins, *numbers)
-    for result, expected in zip(results, plain):
-        assert_close(result, to_numpy(expected))
-    assert_same_gradients(results, inputs, plain, twins)
+    inputs = [leaf(device, *shape) for shape in [(3, 5, 6), (5, 6), (5, 6)]]
+    expr, twins = Norm(2, centered, flow.float32), exact(inputs)
+    result = expr(*inputs, 1e-3)[0]
+    plain = expr.replace(dtype=flow.float64).decompose(*twins, 1e-3)
+    assert_close(result, to_numpy(plain))
+    assert_same_gradients([result], inputs, [plain], twins)
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3))[1:], ids=str)
@@ -107,7 +124,7 @@ def test_any_subset_of_gradients_comes_from_one_op(device, needs):
 @pytest.mark.parametrize("given", ["gamma", "beta"])
 def test_one_affine_parameter_is_applied_without_the_other(device, given):
     inputs = x, vector = leaf(device, 5, 12), leaf(device, 12)
-    y, twins = normalize(x, epsilon=1e-5, **{given: vector})[0], exact(inputs)
+    y, twins = normalize(x, epsilon=1e-5, **{given: vector}), exact(inputs)
     expected = plain_norm(twins[0], **{given: twins[1]})
     assert_close(y, to_numpy(expected))
     assert_same_gradients([y], inputs, [expected], twins)

@@ -87,12 +87,12 @@ def end_to_end(draw):
 
 
 def tiled(draw):
-    """A bias keeps these on the general kernels, at each head size that those are built for."""
+    """Key lengths keep these on the general kernels, at each head size that those are built for."""
     sizes = [(130, 129, 32, 32), (65, 140, 33, 64), (97, 63, 128, 72), (70, 66, 136, 256)]
     queries, keys, *head_sizes = sizes[draw.number]
     q, k, v = operands(draw, 1, queries, keys, *head_sizes)
     bias = draw.values((1, draw.choice(1, q.shape[2]), queries, keys))
-    return [q, k, v, bias, None, None, None, settings(draw)]
+    return [q, k, v, bias, None, None, np.array([keys], np.int32), settings(draw)]
 
 
 def packed_projection(draw):

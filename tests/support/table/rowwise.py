@@ -3,7 +3,6 @@
 import numpy as np
 
 from miniflow.ops.fused.cross_entropy import cross_entropy_rows
-from miniflow.ops.fused.norm import normalize
 from table import case
 
 
@@ -154,16 +153,19 @@ def residual_block(draw):
     return [draw.values(shape), *vectors, draw.values(shape), {"alpha": draw.choice(1.0, 0.5)}]
 
 
+def residual_then_norm(fw, x, gamma, beta, bias, skip, alpha):
+    """In lazy mode, one kernel each way."""
+    total = alpha * skip + (x + bias)
+    return fw.nn.functional.layer_norm(total, total.shape[-1:], gamma, beta), total
+
+
 case(
     "normalize",
-    lambda fw, x, gamma, beta, bias, skip, alpha: normalize(
-        x, gamma, beta, epsilon=1e-5, bias=bias, skip=skip, alpha=alpha
-    ),
+    residual_then_norm,
     lambda x, gamma, beta, *rest, alpha: (
         skip_norm(x, gamma, beta, *rest, 1e-5, alpha),
         residual(x, *rest, alpha),
     ),
     residual_block,
-    in_torch=False,
-    roundings=2,  # the sum, then its norm
+    roundings=3,  # the two sums, then the norm
 )

@@ -1,0 +1,1 @@
+"""One source for each architecture, which serves every framework `fw`."""

@@ -1,0 +1,93 @@
+"""Ops that can say what they compute as formulas. A graph fuses neighbours into one kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from miniflow.base.meta import Meta
+from miniflow.base.strides import Shape, Strides, broadcast_strides, memory_order
+from miniflow.core.op import OpExpr
+from miniflow.primitives.formula.expr import Expr
+from miniflow.primitives.formula.loop import run_formulas
+from miniflow.primitives.formula.rows import is_summed
+from miniflow.primitives.stages import run_in_stages
+from miniflow.runtime.params import constant
+from miniflow.runtime.plan import Plan
+
+WIDEST_ROW = 1 << 18  # that one task takes alone
+WIDEST_SUMMED_ROW = 1 << 13  # whose column sums fit in a team's registers
+
+
+class Loop(NamedTuple):
+    """A formula for each output, at every element of `shape`. `load(i)` reads operand i."""
+
+    shape: Shape
+    formulas: Sequence[Expr | None]
+    row: Shape = ()  # the axes that reductions go along, outermost first
+    # Operands and outputs broadcast to the shape. For those that line up in another way: the axis
+    # of each of their dims, by position among the operands followed by the outputs.
+    axes: Mapping[int, Sequence[int]] = {}
+
+    @property
+    def given(self) -> tuple[Expr, ...]:
+        """The formulas, without a None for each output that is left out."""
+        return tuple(formula for formula in self.formulas if formula is not None)
+
+    def strides(self, position: int, meta: Meta) -> Strides:
+        """The strides with which the loop walks an operand or an output."""
+        if position not in self.axes:
+            return broadcast_strides(meta.shape, meta.strides, self.shape)
+        steps = {a: s for a, n, s in zip(self.axes[position], meta.shape, meta.strides) if n > 1}
+        return tuple(steps.get(axis, 0) * (size > 1) for axis, size in enumerate(self.shape))
+
+    def row_fits(self) -> bool:
+        has_sums = any(map(is_summed, self.given))
+        width = math.prod(self.shape[axis] for axis in self.row)
+        return width <= (WIDEST_SUMMED_ROW if has_sums else WIDEST_ROW)
+
+
+def row_is_innermost(shape: Shape, strides: Strides, row: Shape) -> bool:
+    """Whether neighbours in memory are neighbours in a row, so that a row is quick to read."""
+    moving = [axis for axis in memory_order(shape, strides) if shape[axis] > 1 and strides[axis]]
+    return not moving or moving[-1] in row or all(shape[axis] == 1 for axis in row)
+
+
+class LoopOp(OpExpr):
+    """With reductions along a row, as in a norm, such an op is an *anchor* for its neighbours."""
+
+    def loops(self, *args: Any, **kwargs: Any) -> list[Loop]:
+        """`loops(self, *operand metas)`: the ways to write the op as formulas, the best first.
+
+        There may be none, if the op has a `plan` of its own.
+        """
+        raise NotImplementedError
+
+    def plan(self, plan: Plan, *buffers: Any) -> None:
+        loop, *_ = self.loops(*(x and x.meta for x in buffers[: plan.operand_count]))
+
+        def placed(position: int) -> Any:
+            if (x := buffers[position]) is None or position not in loop.axes:
+                return x
+            strides = loop.strides(position, x.meta)
+            return x.view(
+                [n if step or not n else 1 for n, step in zip(loop.shape, strides)], strides
+            )
+
+        inputs = [placed(i) for i in range(plan.operand_count)]
+        made = {plan.operand_count + k: y for k, y in enumerate(loop.formulas) if y is not None}
+        outputs = list(map(placed, made))
+        whole = (x for x in (*outputs, *inputs) if x and x.shape == loop.shape)
+        has_few_axes = sum(size > 1 for size in loop.shape) < constant("kMaxAxes")
+        is_quick = (
+            has_few_axes
+            and loop.row_fits()
+            and all(
+                row_is_innermost(loop.shape, x.strides, loop.row)
+                for x in itertools.islice(whole, 1)
+            )
+        )
+        run = run_formulas if is_quick or not loop.row else run_in_stages
+        run(plan, loop.shape, list(made.values()), inputs, outputs, loop.row)

@@ -1,0 +1,62 @@
+"""The part of the formula language that looks beyond one element: along its row, or down the rows.
+
+With it a norm, a softmax or a sum is a formula too, and so fuses with its neighbours.
+"""
+
+from __future__ import annotations
+
+from miniflow.base import dtypes
+from miniflow.base.dtypes import compute_type
+from miniflow.primitives.formula.expr import Expr, apply
+
+# Each gives one value for a whole row.
+REDUCTIONS = ("row_sum", "row_prod", "row_max", "row_min", "row_peak", "row_pick")
+TURNS = ("turn_halves", "turn_neighbours")
+
+
+def row_reduce(kind: str, x: Expr) -> Expr:
+    """The "sum", "prod", "max" or "min" of x along the row."""
+    return apply(f"row_{kind}", x)
+
+
+def row_sum(x: Expr) -> Expr:
+    return apply("row_sum", x)
+
+
+def row_width(dtype: dtypes.dtype) -> Expr:
+    """Unlike a constant, this lets one compiled kernel serve every width."""
+    return Expr("row_width", (), compute_type(dtype))
+
+
+def row_mean(x: Expr) -> Expr:
+    return row_sum(x) / row_width(x.dtype)
+
+
+def row_peak(x: Expr) -> Expr:
+    """The maximum to subtract before `exp`. It may pass over NaN, which the sum then shows."""
+    return apply("row_peak", x)
+
+
+def row_pick(x: Expr, column: Expr) -> Expr:
+    """x at one column of the row, or 0 if that column is -1."""
+    dtype = compute_type(x.dtype)
+    return Expr("row_pick", (x.cast(dtype), column), dtype)
+
+
+def add_at_column(x: Expr, column: Expr, term: Expr) -> Expr:
+    """x, plus the row's `term` at one column, or nowhere if that column is -1."""
+    return Expr("add_at_column", (x, column, term), x.dtype)
+
+
+def quarter_turn(x: Expr, neighbours: bool) -> Expr:
+    """Each pair (a, b) becomes (-b, a). A pair is two neighbours, or else half a row apart."""
+    return apply(TURNS[neighbours], x)
+
+
+def summed(x: Expr, divisor: int = 1) -> Expr:
+    """As a whole formula only: x, added up over the axes along which its output is broadcast."""
+    return Expr("summed", (x,), x.dtype, divisor)
+
+
+def is_summed(formula: Expr) -> bool:
+    return formula.opcode == "summed"

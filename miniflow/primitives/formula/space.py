@@ -1,0 +1,126 @@
+"""What one kernel of formulas iterates over, in the form that both devices take."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from miniflow.base import dtypes
+from miniflow.base.meta import Meta
+from miniflow.base.strides import Shape
+from miniflow.primitives.formula.expr import POSITIONAL, Expr, walk
+from miniflow.primitives.formula.rows import REDUCTIONS, TURNS, is_summed
+from miniflow.runtime.buffer import Buffer
+from miniflow.runtime.faults import fault
+
+_NO_SLOT = -2
+
+
+def positions(like: Meta, first: int, strides: Sequence[int]) -> Buffer:
+    """Numbers the elements for `index` and `uniform`. It has views, but is never read."""
+    meta = Meta(like.shape, dtypes.int64, like.device, strides)
+    return Buffer(_NO_SLOT, first * 8, meta)
+
+
+def is_positions(buffer: Buffer) -> bool:
+    return buffer.slot == _NO_SLOT
+
+
+def first_position(buffer: Buffer) -> int:
+    return buffer.offset // 8
+
+
+@dataclass
+class Space:
+    """The axes of a row come last. Before them come those along which every sum adds up rows."""
+
+    formulas: Sequence[Expr]
+    buffers: list[Buffer]  # the inputs, the positions and then the outputs, all in one shape
+    row_axes: int
+    group_rows: int  # the rows that a sum adds up; without sums, all of them
+    is_coupled: bool  # the formulas look along the row, so one task must take all of it
+
+    @property
+    def shape(self) -> Shape:
+        return self.buffers[0].shape
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[-self.row_axes :])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[: -self.row_axes])
+
+    @property
+    def groups(self) -> int:
+        return self.rows // self.group_rows
+
+    @property
+    def outputs(self) -> list[tuple[int, Expr]]:
+        """Each output's number among the buffers, with its formula."""
+        return list(enumerate(self.formulas, len(self.buffers) - len(self.formulas)))
+
+    @property
+    def sums(self) -> list[tuple[int, Expr]]:
+        return [(number, formula) for number, formula in self.outputs if is_summed(formula)]
+
+    @property
+    def is_flat(self) -> bool:
+        """Plain elementwise work, in which the whole space counts as one row."""
+        return not (self.is_coupled or self.sums)
+
+    @functools.cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.formulas)
+
+    def moves_along_row(self, operand: int) -> bool:
+        return any(self.buffers[operand].strides[-self.row_axes :])
+
+    def is_row_output(self, operand: int) -> bool:
+        """Whether an output has just one element for each row."""
+        return self.width > 1 and not self.moves_along_row(operand)
+
+    @functools.cached_property
+    def per_row(self) -> set[Expr]:
+        """The values that are the same along a row, and so are computed once for it."""
+        found: set[Expr] = set()
+        for node in self.nodes:
+            if node.opcode == "load":
+                is_level = not self.moves_along_row(node.payload)
+            else:
+                varies = node.opcode in (*POSITIONAL, *TURNS, "add_at_column")
+                is_level = node.opcode in REDUCTIONS or (not varies and found.issuperset(node.args))
+            if is_level:
+                found.add(node)
+        return found
+
+    def fields(self, pieces: int, segments: int, piece_strides: dict[int, int]) -> dict[str, Any]:
+        """Those of LoopParams in csrc/common/loop.h."""
+        messages = {node.payload for node in self.nodes if node.opcode == "require"}
+        assert len(messages) <= 1, "a formula may have one requirement"
+        divisors = {number: formula.payload for number, formula in self.sums}
+        space = {
+            "rows": self.rows,
+            "width": self.width,
+            "group_rows": self.group_rows,
+            "pieces": pieces,
+            "segments": segments,
+            "row_axes": self.row_axes,
+            "axes": len(self.shape),
+            "sizes": self.shape[::-1],
+            "fault": fault(*messages.pop()) if messages else None,
+        }
+        operands = [
+            {
+                "data": first_position(buffer) if is_positions(buffer) else buffer,
+                "strides": buffer.strides[::-1],
+                "piece_stride": piece_strides.get(number),
+                "divisor": divisors.get(number),
+            }
+            for number, buffer in enumerate(self.buffers)
+        ]
+        return {"space": space, "operands": operands}
