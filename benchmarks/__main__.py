@@ -11,6 +11,7 @@ COMMANDS = {
     "training": ["-m", "benchmarks.training"],
     "overheads": ["-m", "benchmarks.overheads"],
     "ops": ["benchmarks/ops.py"],
+    "masks": ["benchmarks/masks.py"],
     "decoding": ["benchmarks/decoding.py"],
     "loader": ["-m", "benchmarks.loader"],
     "ranks": ["-m", "benchmarks.ranks"],
