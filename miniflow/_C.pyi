@@ -9,6 +9,7 @@ from miniflow.ops.fused.bias_add import fused_bias_add_gelu as fused_bias_add_ge
 from miniflow.ops.fused.fast_gelu_mul import fused_fast_gelu_mul as fused_fast_gelu_mul
 from miniflow.ops.fused.fast_gelu_mul import fused_fast_gelu_mul_grad as fused_fast_gelu_mul_grad
 from miniflow.ops.fused.linear_layers import fused_glu as fused_glu
+from miniflow.ops.fused.int8_linear import fused_int8_linear as fused_int8_linear
 from miniflow.ops.fused.linear_layers import fused_matmul_bias as fused_matmul_bias
 from miniflow.ops.fused.multi_head_attention import fused_multi_head_attention_inference as fused_multi_head_attention_inference
 from miniflow.ops.fused.multi_head_attention import fused_multi_head_attention_inference_v2 as fused_multi_head_attention_inference_v2

@@ -9,8 +9,9 @@ constexpr int kMaxOperands = 20;
 struct StridedOperand {
   void* data;  // for a Python number, its bits; for positions, the first of them
   i64 strides[kMaxAxes];
-  i64 piece_stride;  // of a sum: from one piece's partial result to the next
+  i64 piece_stride;  // from one partial result of a sum, or one place of a scatter, to the next
   double divisor;    // of a sum
+  i64 places;        // of a scatter
 };
 
 // A sum adds up the rows of a group. One task takes a piece of a group's rows, and a segment of

@@ -43,13 +43,19 @@ MF_INLINE float tanh(float x) { return tanhf(x); }
 MF_INLINE float erf(float x) { return erff(x); }
 MF_INLINE float erfinv(float x) { return erfinvf(x); }
 MF_INLINE double erfinv(double x) { return ::erfinv(x); }
-MF_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 // The special function unit's exponential: two instructions, and within 1e-5 where it matters.
 MF_INLINE float fast_exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;
 }
+
+MF_INLINE float inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+MF_INLINE float sigmoid(float x) { return inverse(1 + fast_exp(-x)); }
 
 #else
 
@@ -92,6 +98,7 @@ MF_INLINE float log1p(float x) {
   return sum == 1 ? x : sum > 0x1p24f ? y : y * (x / (sum - 1));
 }
 
+MF_INLINE float inverse(float x) { return 1 / x; }
 MF_INLINE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 
 MF_INLINE float tanh(float x) {
@@ -152,13 +159,7 @@ MF_INLINE T fast_gelu_slope(T x) {
 MF_INLINE double normal_density(double x) { return 0.3989422804014327 * exp(-0.5 * x * x); }
 MF_INLINE double normal_cdf(double x) { return 0.5 * ::erfc(-0.7071067811865476 * x); }
 
-#ifdef __CUDACC_RTC__
-MF_INLINE float normal_density(float x) { return 0.39894228f * __expf(-0.5f * x * x); }
-MF_INLINE float inverse(float x) { return __fdividef(1.0f, x); }
-#else
-MF_INLINE float normal_density(float x) { return 0.39894228f * exp(-0.5f * x * x); }
-MF_INLINE float inverse(float x) { return 1 / x; }
-#endif
+MF_INLINE float normal_density(float x) { return 0.39894228f * fast_exp(-0.5f * x * x); }
 
 // Formula 26.2.17 of Abramowitz and Stegun, good to 1e-7. It shares the density's exponential.
 MF_INLINE float normal_cdf(float x) {

@@ -48,12 +48,13 @@ T* scratch(i64 count, int shelf) {
   return static_cast<T*>(pool::scratch(count * sizeof(T), shelf));
 }
 
-// Calls body with x as a block of its own floating type, which must compute as T.
+// Calls body with x as a block of its own type, which must compute as T. int8 computes as float.
 template <class T, class Body>
 void with_elements(const Stored& x, const Body& body) {
   if constexpr (is_same<T, float>) {
     if (x.dtype == kBF16) return body(x.as<bf16>());
     if (x.dtype == kF16) return body(x.as<f16>());
+    if (x.dtype == kInt8) return body(x.as<i8>());
   }
   body(x.as<T>());
 }

@@ -28,7 +28,7 @@ struct Lookahead {
   Lookahead(Stored x, i64 height, i64 width) {
     if (x.column_stride != 1) x = x.transposed(), std::swap(height, width);
     if (x.column_stride != 1 || width <= 0) return;
-    const i64 size = x.dtype == kF64 ? 8 : x.dtype == kF32 ? 4 : 2;
+    const i64 size = x.dtype == kF64 ? 8 : x.dtype == kF32 ? 4 : x.dtype == kInt8 ? 1 : 2;
     row = static_cast<const char*>(x.data) + x.first * size;
     rows = height, row_bytes = width * size, stride = x.row_stride * size;
   }

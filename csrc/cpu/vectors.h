@@ -72,6 +72,18 @@ MF_INLINE Vector<Compute<Element>> load(const Element* from) {
   }
 }
 
+MF_INLINE Vector<float> load(const i8* from) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, bytes));
+#elif defined(__AVX2__)
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+#else
+  return Vector<float>{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
 // x y + sum. Left to itself, a compiler fuses the two steps in some loops and not in others.
 template <class T>
 MF_INLINE Vector<T> multiply_add(Vector<T> x, Vector<T> y, Vector<T> sum) {

@@ -111,6 +111,7 @@ MF_INLINE T median(T a, T b, T c) {
 
 template <class Stored, class Index, BatchNormPhase PHASE, int N>
 __global__ void __launch_bounds__(kSlabThreads) batch_norm(MF_PARAMS(BatchNormParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   using Row = Pack<T, N>;
   const BatchNormOperands& of = p.of;
@@ -158,6 +159,7 @@ __global__ void __launch_bounds__(kSlabThreads) batch_norm(MF_PARAMS(BatchNormPa
 
 template <class Stored, class Index, BatchNormPhase PHASE, int N>
 __global__ void __launch_bounds__(kSlabThreads) batch_norm_grad(MF_PARAMS(BatchNormGradParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   using Row = Pack<T, N>;
   const BatchNormOperands& of = p.of;

@@ -102,6 +102,7 @@ MF_INLINE Pack<T, 2> moments(T count, Visit visit) {
 
 template <class Stored, class Index, BatchNormPhase PHASE, int N, int PACKS>
 __global__ void __launch_bounds__(kBatchNormLanes) batch_norm(MF_PARAMS(BatchNormParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   constexpr int kCount = N * PACKS;
   const BatchNormOperands& of = p.of;
@@ -145,6 +146,7 @@ __global__ void __launch_bounds__(kBatchNormLanes) batch_norm(MF_PARAMS(BatchNor
 template <class Stored, class Index, BatchNormPhase PHASE, int N, int PACKS>
 __global__ void __launch_bounds__(kBatchNormLanes)
     batch_norm_grad(MF_PARAMS(BatchNormGradParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   constexpr int kCount = N * PACKS;
   const BatchNormOperands& of = p.of;

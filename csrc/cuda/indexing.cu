@@ -14,6 +14,7 @@ MF_INLINE void for_each_pick(const IndexingParams& p, const Visit& visit) {
 // These two only move bits: Unit is an unsigned type as wide as one element, or as several.
 template <class Unit, int K, class Position>
 __global__ void take(MF_PARAMS(IndexingParams) p) {
+  enter_kernel();
   if (p.table == p.values) return;  // a copy onto itself
   for_each_pick<K, Position>(p, [&](i64 value, i64 offset) {
     Unit picked{};
@@ -24,6 +25,7 @@ __global__ void take(MF_PARAMS(IndexingParams) p) {
 
 template <class Unit, int K, class Position>
 __global__ void put(MF_PARAMS(IndexingParams) p) {
+  enter_kernel();
   for_each_pick<K, Position>(p, [&](i64 value, i64 offset) {
     if (offset >= 0) static_cast<Unit*>(p.table)[offset] = static_cast<Unit*>(p.values)[value];
   });
@@ -31,6 +33,7 @@ __global__ void put(MF_PARAMS(IndexingParams) p) {
 
 template <class Unit, int K, class Position>
 __global__ void list_offsets(MF_PARAMS(IndexingParams) p) {
+  enter_kernel();
   for_each_pick<K, Position>(
       p, [&](i64 value, i64 offset) { static_cast<Unit*>(p.values)[value] = offset; });
 }
@@ -52,6 +55,7 @@ MF_INLINE void combine_range(Pack<T, N>& total, i64 begin, i64 end, const Load& 
 // partials.
 template <class Reducer, class X, int N, bool TAILS>
 __global__ void combine_runs(MF_PARAMS(RunsParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, packs = p.columns / N;
   const i64 first = thread / packs * (TAILS ? p.chunk : 1), column = thread % packs * N;

@@ -15,6 +15,28 @@ constexpr u32 kAllLanes = 0xffffffff;
 template <class T>
 constexpr bool is_half = is_same<T, bf16> || is_same<T, f16>;
 
+// A kernel's first statement. On Hopper a graph may start such a kernel while the one before it
+// still runs, and this waits for that one's results. Until then `meanwhile` may prefetch, and read
+// what the graph never writes. A kernel without this call is simply not started early.
+template <class Meanwhile>
+MF_INLINE void enter_kernel(Meanwhile meanwhile) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  meanwhile();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#else
+  meanwhile();
+#endif
+}
+
+MF_INLINE void enter_kernel() {
+  enter_kernel([] {});
+}
+
+MF_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // N elements that move in accesses of up to 16 bytes. Their address must be aligned to match.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

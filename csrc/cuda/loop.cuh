@@ -18,10 +18,10 @@
 #define INTEGER_OP ANY_OP
 #include "common/opcodes.h"
 
-// The start of LoopParams. A launch copies no more than the kernel declares.
-template <int COUNT>
+// The start of a struct that ends in operands. A launch copies no more than the kernel declares.
+template <class Head, int COUNT>
 struct Operands {
-  Space space;
+  Head head;
   StridedOperand operands[COUNT];
 };
 
@@ -46,10 +46,22 @@ MF_INLINE Compute<T> rounded(From x) {
   }
 }
 
+template <class T, int N>
+MF_INLINE void store_past_cache(T* to, const Pack<T, N>& pack) {
+  if constexpr (sizeof(pack) == 16) {
+    const uint4 v = bit_cast<uint4>(pack);
+    asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x),
+                 "r"(v.y), "r"(v.z), "r"(v.w));
+  } else {
+    store_pack(to, 0, pack);
+  }
+}
+
 // Index is int where that is enough.
 template <class Index, int ROW_AXES, int AXES, int N, int PACKS, int LANES, int TEAMS,
           Packing PACKING>
 struct Loop {
+  static constexpr int kSize = N, kLanes = LANES, kTeams = TEAMS;
   static constexpr int kCount = N * PACKS, kChunk = kCount * LANES;
   static constexpr bool kHasRows = AXES > ROW_AXES;
   static constexpr bool kIsCut = PACKING == kRagged || PACKING == kShifted;
@@ -61,11 +73,13 @@ struct Loop {
   Index row_in_group, along[AXES];
   Index width;  // 0 beyond the last row, since teams that share a warp must stay in step
   Index shift = 0, chunk;
+  bool stores = true;           // false in a block that only repeats what another one computes
+  bool bypasses_cache = false;  // the L1, of which a kernel with much shared memory has little
 
   // From the end, which the kernel before wrote last and so has left in the L2 cache.
   template <int COUNT>
-  MF_INLINE Loop(const Operands<COUNT>& params, bool has_sums)
-      : p(params.space), operands(params.operands) {
+  MF_INLINE Loop(const Operands<Space, COUNT>& params, bool has_sums)
+      : p(params.head), operands(params.operands) {
     const u32 block = gridDim.x - 1 - blockIdx.x;
     if (has_sums) {
       segment = block % u32(p.segments);
@@ -76,6 +90,17 @@ struct Loop {
     }
     row_in_group = piece * TEAMS + team.index;
   }
+
+  // Inside a product's kernel, which says where each team goes.
+  MF_INLINE Loop(const Space& space, const StridedOperand* operands, u32 thread)
+      : p(space),
+        operands(operands),
+        team{int(thread % LANES), int(thread / LANES)},
+        group(0),
+        piece(0),
+        segment(0) {}
+
+  MF_INLINE void go_to(Index row) { row_in_group = row, enter_row(0); }
 
   MF_INLINE bool has_rows() const { return row_in_group - team.index < Index(p.group_rows); }
   MF_INLINE void next_row() { row_in_group += Index(p.pieces) * TEAMS; }
@@ -109,7 +134,8 @@ struct Loop {
   // Where a pack starts.
   MF_INLINE Index column(int pack) const {
     if constexpr (PACKING == kHalves) {
-      const Index in_half = (pack % (PACKS / 2) * LANES + team.lane) * N, half = p.width / 2;
+      const Index in_half = chunk / 2 + (pack % (PACKS / 2) * LANES + team.lane) * N;
+      const Index half = p.width / 2;
       return in_half < half ? in_half + pack / (PACKS / 2) * half : Index(p.width);
     } else {
       return chunk + (pack * LANES + team.lane) * N;
@@ -178,17 +204,38 @@ struct Loop {
   // Stores value(i) for each element i.
   template <class T, Access ACCESS, class Value>
   MF_INLINE void store(int operand, Value value, i64 further = 0) const {
+    if (!stores) return;
     MF_FOR_EACH(pack, PACKS) {
       T* to = static_cast<T*>(operands[operand].data) + further + offset<ACCESS>(operand, pack);
       Pack<decltype(value(0)), N> values;
       MF_FOR_EACH(i, N) values.at[i] = value(pack * N + i);
       if (ACCESS == kPacked && has_all(pack)) {
-        store_rounded(to, values);
+        bypasses_cache ? store_past_cache(to, convert_pack<T>(values)) : store_rounded(to, values);
       } else if constexpr (ACCESS != kPacked || kIsCut) {
         MF_FOR_EACH(i, N) {
           if (has(pack * N + i)) to[i * step<ACCESS>(operand)] = convert<T>(values.at[i]);
         }
       }
+    }
+  }
+
+  // The row goes to the place that `index` picks, as a token's key does in a cache.
+  template <class T, Access ACCESS, bool WRAPS, class Value>
+  MF_INLINE void scatter(int operand, i64 index, Value value) const {
+    const StridedOperand& to = operands[operand];
+    const i64 place = WRAPS && index < 0 ? index + to.places : index;
+    if (place >= 0 && place < to.places) {
+      store<T, ACCESS>(operand, value, place * to.piece_stride);
+    } else if (width) {
+      report(p.fault, index);
+    }
+  }
+
+  template <class T, Access ACCESS>
+  MF_INLINE void prefetch(int operand) const {
+    MF_FOR_EACH(pack, PACKS) {
+      const T* from = static_cast<const T*>(operands[operand].data) + offset<ACCESS>(operand, pack);
+      if (has(pack * N)) ::prefetch(from);
     }
   }
 
@@ -201,7 +248,7 @@ struct Loop {
   template <class T, class From>
   MF_INLINE void store_one(int operand, From value, i64 further = 0) const {
     T* to = static_cast<T*>(operands[operand].data) + further + row_offset(operand);
-    if (team.lane == 0 && width) *to = convert<T>(value);
+    if (stores && team.lane == 0 && width) *to = convert<T>(value);
   }
 
   template <class T>

@@ -32,6 +32,7 @@ struct Position {
 
 template <class Stored, class Index, bool CHANNELS_LAST>
 __global__ void max_pool(MF_PARAMS(MaxPoolParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   const PoolAxis &rows = p.rows, &columns = p.columns;
   const Position<Index, CHANNELS_LAST> at(p, rows.outputs, columns.outputs);
@@ -75,6 +76,7 @@ struct Spanning {
 // Each input asks the windows around it whether it won. With no atomics, the sums always repeat.
 template <class Stored, class Index, bool CHANNELS_LAST>
 __global__ void max_pool_grad(MF_PARAMS(MaxPoolParams) p) {
+  enter_kernel();
   using T = Compute<Stored>;
   const Position<Index, CHANNELS_LAST> at(p, p.rows.inputs, p.columns.inputs);
   if (!at.exists) return;

@@ -54,6 +54,7 @@ struct Share {
 template <class T, class X, class Gamma, class Beta, class Y, bool CENTERED, int N, int PACKS,
           int LANES, int TEAMS>
 __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) p) {
+  enter_kernel();
   constexpr int kCount = N * PACKS;
   Team<LANES, TEAMS> team;
   const i64 row = team.first_row();
@@ -125,6 +126,7 @@ MF_INLINE void leave_sums(const T (&sums)[N * PACKS], const Share<N, PACKS, LANE
 template <class T, class DY, class X, class Gamma, class DX, int SUMS, int N, int PACKS, int LANES,
           int TEAMS>
 __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(NormGradParams) p) {
+  enter_kernel();
   constexpr int kCount = N * PACKS;
   Team<LANES, TEAMS> team;
   const Share<N, PACKS, LANES> whole{team.lane, int(p.width)};
@@ -170,6 +172,7 @@ constexpr int kNormSumPieces = 32;
 // blockIdx.y picks the sum. A block takes a few columns, and its threads share out the pieces.
 template <class T>
 __global__ void norm_sums(MF_PARAMS(NormSumsParams) p) {
+  enter_kernel();
   __shared__ T of_threads[kNormSumPieces][kNormSumColumns];
   const StridedRows& result = p.results[blockIdx.y];
   if (!result.data) return;

@@ -3,12 +3,14 @@
 
 template <template <class> class Rule, class T>
 __global__ void prepare_rules(MF_PARAMS(RuleParams) p) {
+  enter_kernel();
   // One block for each: lanes that read different parameters of a kernel take turns.
   prepare_rule<Rule, T>(p, blockIdx.x);
 }
 
 template <template <class> class Rule, int STATES, class X>
 __global__ void __launch_bounds__(kListThreads) apply_rules(MF_PARAMS(UpdateParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   const ListChunk chunk = find_chunk(p.list, blockIdx.x);
   const Rule<T> rule = static_cast<const Rule<T>*>(p.rules)[chunk.tensor];

@@ -11,6 +11,7 @@ MF_INLINE Y finished(T total, const ReduceParams& p) {
 // Where inner is 1. One block takes a piece of a row; with WARPS, each warp takes one.
 template <class Reducer, class X, class Y, int N, bool WARPS>
 __global__ void reduce_rows(MF_PARAMS(ReduceParams) p) {
+  enter_kernel();
   using T = Compute<Y>;
   const i64 task = WARPS ? i64(blockIdx.x) * blockDim.y + threadIdx.y : blockIdx.x;
   if (task >= p.outer * p.pieces) return;
@@ -35,6 +36,7 @@ constexpr int kColumnWarps = 16;
 template <class Reducer, class X, class Y, int N, int ACROSS>
 __global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
     reduce_columns(MF_PARAMS(ReduceParams) p) {
+  enter_kernel();
   using T = Compute<Y>;
   constexpr int kWidth = ACROSS * N, kDown = kColumnWarps * kWarp / ACROSS;
   // Rows loaded before the first is used. Short columns need the registers for more threads.
@@ -79,15 +81,21 @@ __global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
 // The first position of the extreme, with one block for each.
 template <class Reducer, class X>
 __global__ void locate(MF_PARAMS(ReduceParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   const X* x = static_cast<const X*>(p.x) + blockIdx.x / p.inner * p.strides[0] +
                blockIdx.x % p.inner * p.strides[2];
   T mine = Reducer::template identity<T>();
   i64 position = threadIdx.x;
-#pragma unroll 4
-  for (i64 i = threadIdx.x; i < p.length; i += blockDim.x) {
-    const T value = convert<T>(x[i * p.strides[1]]), better = Reducer::combine(mine, value);
-    if (!is_extreme(mine, better)) mine = better, position = i;
+  constexpr int kInFlight = 16;
+  for (i64 first = threadIdx.x; first < p.length; first += kInFlight * blockDim.x) {
+    X values[kInFlight];  // past the end the last one repeats, whose true position is lower
+    MF_FOR_EACH(i, kInFlight)
+    values[i] = x[min(first + i * blockDim.x, p.length - 1) * p.strides[1]];
+    MF_FOR_EACH(i, kInFlight) {
+      const T better = Reducer::combine(mine, convert<T>(values[i]));
+      if (!is_extreme(mine, better)) mine = better, position = first + i * blockDim.x;
+    }
   }
   const T extreme = block_reduce(mine, [](T a, T b) { return Reducer::combine(a, b); });
   position = block_reduce(is_extreme(mine, extreme) ? position : p.length,

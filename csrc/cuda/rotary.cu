@@ -63,6 +63,7 @@ MF_INLINE void find_angles(const RotaryParams& p, i64 position, int first, int g
 
 template <class X, class Table, class Index, int N, int HEADS, bool INTERVAL>
 __global__ void rotary(MF_PARAMS(RotaryParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   constexpr int kPartner = INTERVAL ? 1 : N;  // a value's partner has this bit of its index flipped
   const int half = p.width / 2, per_plane = half / N, turning = p.planes * per_plane;

@@ -4,6 +4,7 @@
 
 // blockIdx.y picks the layer, and each thread takes a channel.
 __global__ void track_statistics(MF_PARAMS(TrackParams) p) {
+  enter_kernel();
   const TrackedLayer& layer = p.layers[blockIdx.y];
   const i64 channel = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (channel == 0 && layer.counter) ++*layer.counter;

@@ -29,6 +29,7 @@ MF_INLINE T total_before(T mine, T& all) {
 // One block to a line. Totals are as wide as on the CPU, so that they stay accurate and in order.
 template <class Reducer, class X, class Y, class T>
 __global__ void scan_by_block(MF_PARAMS(ReduceParams) p) {
+  enter_kernel();
   constexpr int N = kScannedPerThread;
   const i64 outer = blockIdx.x / p.inner, inner = blockIdx.x % p.inner;
   const X* x = static_cast<const X*>(p.x) + outer * p.strides[0] + inner * p.strides[2];
@@ -55,6 +56,7 @@ __global__ void scan_by_block(MF_PARAMS(ReduceParams) p) {
 // One thread to a line, where there are many of them side by side.
 template <class Reducer, class X, class Y, class T>
 __global__ void scan_by_thread(MF_PARAMS(ReduceParams) p) {
+  enter_kernel();
   const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 outer = line / p.inner, inner = line % p.inner;
   if (outer >= p.outer) return;

@@ -8,6 +8,7 @@ constexpr int kMergedRuns = 16;
 // A bitonic network, with one element to a thread. `span` is a power of two that divides the block.
 template <class X>
 __global__ void __launch_bounds__(kLongestFirstRun) sort_runs(MF_PARAMS(SortParams) p) {
+  enter_kernel();
   __shared__ i64 shared_keys[kLongestFirstRun];
   __shared__ int shared_origins[kLongestFirstRun];
   const int span = p.span, slot = threadIdx.x % span;
@@ -49,6 +50,7 @@ __global__ void __launch_bounds__(kLongestFirstRun) sort_runs(MF_PARAMS(SortPara
 // An element's place in a merged run is the number of elements that go before it in each of the
 // parts. The binary searches for those numbers advance together, so that their loads overlap.
 __global__ void merge_runs(MF_PARAMS(SortParams) p) {
+  enter_kernel();
   const i64 part_span = p.span / kMergedRuns, part_kept = min(part_span, p.keep);
   const i64 parts = ceil_div(p.length, part_span), i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 row = i / part_kept / parts, part = i / part_kept % parts;

@@ -3,6 +3,7 @@
 
 template <NormKind KIND, class X>
 __global__ void list_norm(MF_PARAMS(ListNormParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   const ListChunk chunk = find_chunk(p.list, blockIdx.x);
   const void* data = p.list.spans[chunk.tensor].data;
@@ -22,6 +23,7 @@ __global__ void list_norm(MF_PARAMS(ListNormParams) p) {
 
 template <NormKind KIND>
 __global__ void finish_norm(MF_PARAMS(NormFinishParams) p) {
+  enter_kernel();
   double total = 0;
 #pragma unroll 4
   for (i64 i = threadIdx.x; i < p.count; i += blockDim.x) {
@@ -33,6 +35,7 @@ __global__ void finish_norm(MF_PARAMS(NormFinishParams) p) {
 
 template <class X>
 __global__ void list_scale(MF_PARAMS(ListScaleParams) p) {
+  enter_kernel();
   using T = Compute<X>;
   const T factor = *static_cast<const T*>(p.factor);
   if (factor == 1) return;  // most steps clip nothing

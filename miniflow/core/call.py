@@ -124,13 +124,15 @@ def make_plan(
     live: tuple[int, ...] = (),
 ) -> Plan:
     """Have an op plan its steps. The numbers at the positions `live` arrive by address."""
-    metas = operands + outputs
     plan = Plan(device, gpu, len(operands), len(outputs))
     results = [*outputs, *(operands[index] for index in expr.writes)]
     if expr.is_collective or any(meta and meta.numel for meta in results):
-        buffers = [
-            meta and Buffer(slot, 0, meta, by_value=meta.is_number and slot not in live)
-            for slot, meta in enumerate(metas)
-        ]
-        expr.plan(plan, *buffers)
+        expr.plan(plan, *buffers_for(operands + outputs, live))
     return plan
+
+
+def buffers_for(metas: Metas, live: tuple[int, ...] = ()) -> list[Buffer | None]:
+    return [
+        Buffer(slot, 0, meta, by_value=meta.is_number and slot not in live) if meta else None
+        for slot, meta in enumerate(metas)
+    ]

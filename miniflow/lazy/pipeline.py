@@ -17,9 +17,11 @@ from miniflow.lazy.passes import (
     copies,
     dead_code,
     elementwise_fusion,
+    grouped_gradients,
     narrow_gradients,
     packed_outputs,
     padded_rows,
+    product_fusion,
     recomputation,
     rematerialization,
     running_statistics,
@@ -45,7 +47,7 @@ from miniflow.lazy.verify import verify
 PATTERNS: dict[str, list[Rule]] = {
     "user_patterns": [],  # filled by miniflow.extension.pattern
     "activations": [activations.tanh_gelu, activations.sigmoid_times_itself, activations.gated],
-    "rotary": [rotary.full_width, rotary.half_width],
+    "rotary": [rotary.full_width, rotary.half_width, rotary.few_tokens],
     "attention": [attention.plain_attention, grouped_queries.repeated_heads],
     "cross_entropy": [cross_entropy.likelihood],
     "norms": [norms.plain_norm, norms.affine],
@@ -68,9 +70,11 @@ PASSES: list[tuple[str | None, Callable[[Program], None]]] = [
     ("accumulation", accumulation.run),
     ("channels_last", channels_last.run),
     ("rematerialization", rematerialization.run),
+    ("grouped_gradients", grouped_gradients.run),
     ("elementwise_fusion", elementwise_fusion.run),
     ("padded_rows", padded_rows.run),
     ("packed_outputs", packed_outputs.run),
+    ("product_fusion", product_fusion.run),
     (None, safe_writes.run),
 ]
 

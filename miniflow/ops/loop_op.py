@@ -11,9 +11,10 @@ from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape, Strides, broadcast_strides, memory_order
 from miniflow.core.op import OpExpr
 from miniflow.primitives.formula.expr import Expr
-from miniflow.primitives.formula.loop import run_formulas
+from miniflow.primitives.formula.loop import BoundLoop, run_formulas
 from miniflow.primitives.formula.rows import is_summed
 from miniflow.primitives.stages import run_in_stages
+from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan
 
@@ -48,6 +49,36 @@ class Loop(NamedTuple):
         width = math.prod(self.shape[axis] for axis in self.row)
         return width <= (WIDEST_SUMMED_ROW if has_sums else WIDEST_ROW)
 
+    def bound(
+        self, operands: Sequence[Buffer | None], outputs: Sequence[Buffer | None]
+    ) -> BoundLoop:
+        """The formula of an output that is None is left out."""
+
+        def placed(position: int, x: Buffer | None) -> Any:
+            if x is None or position not in self.axes:
+                return x
+            strides = self.strides(position, x.meta)
+            shape = [n if step or not n else 1 for n, step in zip(self.shape, strides)]
+            return x.view(shape, strides)
+
+        buffers = list(itertools.starmap(placed, enumerate([*operands, *outputs])))
+        pairs = zip(self.formulas, buffers[len(operands) :])
+        made = [(formula, y) for formula, y in pairs if formula is not None and y]
+        formulas, results = [formula for formula, _ in made], [y for _, y in made]
+        return BoundLoop(self.shape, formulas, buffers[: len(operands)], results, self.row)
+
+    def run(
+        self, plan: Plan, operands: Sequence[Buffer | None], outputs: Sequence[Buffer | None]
+    ) -> None:
+        loop = self.bound(operands, outputs)
+        whole = [x for x in (*loop.outputs, *loop.inputs) if x and x.shape == self.shape]
+        is_quick = (
+            sum(size > 1 for size in self.shape) < constant("kMaxAxes")
+            and self.row_fits()
+            and all(row_is_innermost(self.shape, x.strides, self.row) for x in whole[:1])
+        )
+        (run_formulas if is_quick or not self.row else run_in_stages)(plan, *loop)
+
 
 def row_is_innermost(shape: Shape, strides: Strides, row: Shape) -> bool:
     """Whether neighbours in memory are neighbours in a row, so that a row is quick to read."""
@@ -67,27 +98,4 @@ class LoopOp(OpExpr):
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
         loop, *_ = self.loops(*(x and x.meta for x in buffers[: plan.operand_count]))
-
-        def placed(position: int) -> Any:
-            if (x := buffers[position]) is None or position not in loop.axes:
-                return x
-            strides = loop.strides(position, x.meta)
-            return x.view(
-                [n if step or not n else 1 for n, step in zip(loop.shape, strides)], strides
-            )
-
-        inputs = [placed(i) for i in range(plan.operand_count)]
-        made = {plan.operand_count + k: y for k, y in enumerate(loop.formulas) if y is not None}
-        outputs = list(map(placed, made))
-        whole = (x for x in (*outputs, *inputs) if x and x.shape == loop.shape)
-        has_few_axes = sum(size > 1 for size in loop.shape) < constant("kMaxAxes")
-        is_quick = (
-            has_few_axes
-            and loop.row_fits()
-            and all(
-                row_is_innermost(loop.shape, x.strides, loop.row)
-                for x in itertools.islice(whole, 1)
-            )
-        )
-        run = run_formulas if is_quick or not loop.row else run_in_stages
-        run(plan, loop.shape, list(made.values()), inputs, outputs, loop.row)
+        loop.run(plan, buffers[: plan.operand_count], buffers[plan.operand_count :])

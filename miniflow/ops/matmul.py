@@ -15,6 +15,7 @@ from miniflow.core.op import OpExpr, Policy
 from miniflow.core.tensor import Tensor
 from miniflow.primitives.elementwise import reshaped
 from miniflow.primitives.gemm import gemm
+from miniflow.primitives.gemm.product import Product
 from miniflow.runtime.plan import Plan
 
 __all__ = ["matmul"]
@@ -27,6 +28,7 @@ class Matmul(OpExpr):
     policy = Policy.HALF
     bias_operand, addend_operand, in_place_operands = 2, 3, (3,)
     any_row_pitch = wants_aligned_rows = True
+    is_anchor = True  # `product` describes it
 
     def infer(self, a: Meta, b: Meta, bias: Meta | None, addend: Meta | None) -> Meta:
         shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
@@ -40,9 +42,13 @@ class Matmul(OpExpr):
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return a.new((*batch, a.shape[-2], *row), self.dtype)
 
-    def plan(self, plan: Plan, *buffers: Any) -> None:
+    def product(self, *buffers: Any) -> Product:
+        """From the operands and the output. With it a graph can attach formulas to this op."""
         a, b, bias, addend, c = buffers
-        gemm(plan, c, a, b, bias, addend)
+        return Product(c, a, b, bias, addend)
+
+    def plan(self, plan: Plan, *buffers: Any) -> None:
+        gemm(plan, self.product(*buffers))
 
     def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[Shape, Shape]:
         return tuple(i for i in (0, 1) if needs[1 - i]), ()
@@ -68,9 +74,9 @@ class Linear(Matmul):
         require(a.shape[-1] == b.shape[1], f"the last sizes must be equal, got {shapes}")
         return super().infer(a, b.new(b.shape[::-1]), bias, addend)
 
-    def plan(self, plan: Plan, *buffers: Any) -> None:
+    def product(self, *buffers: Any) -> Product:
         x, weight, bias, addend, y = buffers
-        gemm(plan, y, x, weight.permute((1, 0)), bias, addend)
+        return Product(y, x, weight.permute((1, 0)), bias, addend)
 
     def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), narrow = ctx.inputs[:2], dy.to(ctx.metas[0].dtype)
@@ -82,13 +88,15 @@ class Linear(Matmul):
 class LinearWeightGrad(Matmul):
     """dy.T @ x + bias + addend, where all dims but the last count as rows."""
 
+    is_anchor = False
+
     def infer(self, a: Meta, b: Meta, bias: Meta | None, addend: Meta | None) -> Meta:
         return super().infer(a.new((a.shape[-1], 1)), b.new((1, b.shape[-1])), bias, addend)
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
         *factors, bias, addend, dw = buffers
         dy, x = (reshaped(plan, t, (math.prod(t.shape[:-1]), t.shape[-1])) for t in factors)
-        gemm(plan, dw, dy.permute((1, 0)), x, bias, addend)
+        gemm(plan, Product(dw, dy.permute((1, 0)), x, bias, addend))
 
     def gradient(self, ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), narrow = ctx.inputs[:2], dy.to(ctx.metas[0].dtype)

@@ -28,6 +28,9 @@ class Backend(Protocol):
         With `tune`, steps may first be timed on their arguments, to pick the quickest algorithm.
         """
 
+    def quickest(self, plans: Sequence[BoundPlan]) -> list[BoundPlan]:
+        """Each plan or else its rival, found by timing them on their arguments."""
+
     def timed(self, plans: Sequence[BoundPlan]) -> list[float]:
         """Run the plans, and return the seconds that each of their steps took."""
 

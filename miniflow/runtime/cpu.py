@@ -106,6 +106,9 @@ class CpuBackend:
         ]
         return _runner(b"".join(encoded))
 
+    def quickest(self, plans: Sequence[BoundPlan]) -> list[BoundPlan]:
+        return list(plans)  # no planner offers rivals on the CPU
+
     def timed(self, plans: Sequence[BoundPlan]) -> list[float]:
         work = [(self.launcher([step]), each.arguments) for each in plans for step in each.steps]
         times = []

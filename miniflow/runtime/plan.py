@@ -7,6 +7,7 @@ never wait, so a graph can replay them.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,16 +55,30 @@ class Plan:
         self.steps: list[Step] = []
         self.workspace_bytes = 0
         self.tail: Tail | None = None
-        self._workspace_slot = operand_count + output_count
+        self.rival: Plan | None = None  # another way to the same results, which tuning may prefer
+        self.workspace_slot = operand_count + output_count
 
     def scratch(
         self, shape: Iterable[int], dtype: dtypes.dtype, strides: Sequence[int] | None = None
     ) -> Buffer:
         """Uninitialised memory that lasts until the plan's last step."""
         meta = Meta(shape, dtype, self.device, strides)
-        buffer = Buffer(self._workspace_slot, self.workspace_bytes, meta)
+        buffer = Buffer(self.workspace_slot, self.workspace_bytes, meta)
         self.workspace_bytes += round_up(meta.nbytes, BLOCK_ALIGNMENT)
         return buffer
+
+    def sibling(self) -> Plan:
+        """A plan with no steps yet, for the same arguments and the scratch memory so far."""
+        other = copy.copy(self)
+        other.steps, other.tail, other.rival = [], None, None
+        return other
+
+    def add_rival(self, other: Plan, is_preferred: bool) -> None:
+        """Without tuning, the preferred one runs."""
+        if is_preferred:
+            self.steps, other.steps = other.steps, self.steps
+            self.tail, other.tail = other.tail, self.tail
+        self.rival, self.workspace_bytes = other, max(self.workspace_bytes, other.workspace_bytes)
 
     def add(self, step: Step) -> None:
         if not step.is_empty:
@@ -83,6 +98,7 @@ class BoundPlan(NamedTuple):
     name: str = ""  # of the op
     overlaps: int = 0  # if not 0, only the plan so many places further on needs it finished
     first_overlapping: int = 0  # the steps before this one are needed at once all the same
+    rival: BoundPlan | None = None
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -193,6 +193,7 @@ class Mlp(nn.Module):
 def test_backward_keeps_no_value_that_a_cheap_formula_makes(device):
     model = Mlp().to(device)
     graph = Training(model, flow.optim.SGD(model.parameters(), 0.1))
+    graph.config.enable_passes("product_fusion", mode=False)
     graph(flow.randn(64, 16, device=device))
     made = [y.meta for each in program_of(graph).instructions for y in each.outputs if y]
     hidden = [meta.dtype for meta in made if meta.numel == 64 * 256]

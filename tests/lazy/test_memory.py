@@ -7,9 +7,10 @@ from graphs import Training, program_of
 
 import miniflow as flow
 from benchmarks.workloads import make_model
+from miniflow.lazy.replay import overlap as overlapping
 from miniflow.lazy.replay.executor import plan_of
 from miniflow.lazy.replay.memory import find_blocks, place
-from miniflow.lazy.replay.overlap import LEEWAY, choose_side_work
+from miniflow.lazy.replay.overlap import choose_side_work
 
 
 def traced(layers, checkpointed=False):
@@ -26,14 +27,18 @@ def peak(blocks):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_side_ops_cost_no_memory_and_share_none_with_the_ops_beside_them(checkpointed):
+@pytest.mark.parametrize("small", [0, 1 << 14])
+def test_side_ops_cost_little_memory_and_share_none_with_the_ops_beside_them(
+    checkpointed, small, monkeypatch
+):
+    monkeypatch.setattr(overlapping, "_SMALL", small)
     program, blocks = traced(3, checkpointed)
     before = peak(blocks.distinct())
     plans = [plan_of(step, flow.device("cpu"), None) for step in program.instructions]
     chosen = choose_side_work(program, plans, blocks)
-    assert len(chosen) > 10 and peak(blocks.distinct()) == before
+    assert len(chosen) > 10 and before <= peak(blocks.distinct()) <= before + small
     assert any(work.first_step for work in chosen.values())  # the second stage of a sum
-    assert before <= place(blocks.distinct(), reuse=True) <= 1.05 * before
+    assert before <= place(blocks.distinct(), reuse=True) <= 1.05 * before + 2 * small
 
     def overlap(some, others):
         pairs = itertools.product(some, others)
@@ -50,7 +55,7 @@ def test_side_ops_cost_no_memory_and_share_none_with_the_ops_beside_them(checkpo
 
     for position, work in chosen.items():
         used, written = used_and_written(position, work.first_step)
-        beside = range(position + 1, position + LEEWAY)
+        beside = range(position + 1, position + work.leeway)
         for others_used, others_written in map(used_and_written, beside):
             assert not overlap(used, others_written) and not overlap(written, others_used)
 

@@ -12,6 +12,7 @@ from harness import rounded, to_numpy
 import miniflow as flow
 from miniflow.ops.matmul import Matmul
 from miniflow.primitives.gemm import gemm
+from miniflow.primitives.gemm.product import Product
 
 LAYOUTS = ("rows", "columns", "gaps")
 
@@ -85,8 +86,8 @@ class TwiceOver(Matmul):
     """The product, then the product again added to it in place."""
 
     def plan(self, plan, a, b, bias, addend, c):
-        gemm(plan, c, a, b)
-        gemm(plan, c, a, b, addend=c)
+        gemm(plan, Product(c, a, b))
+        gemm(plan, Product(c, a, b, addend=c))
 
 
 @pytest.mark.parametrize(("m", "n"), [(20, 64), (20, 33), (2, 40), (40, 2)])

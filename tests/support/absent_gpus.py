@@ -2,9 +2,12 @@
 
 import miniflow as flow
 from miniflow.base.meta import Meta
-from miniflow.core.call import make_plan
+from miniflow.core.call import make_plan, prepare
 from miniflow.core.modes import switched
-from miniflow.runtime.plan import Gpu
+from miniflow.runtime.backend import backend_of
+from miniflow.runtime.cuda import loader
+from miniflow.runtime.plan import Gpu, round_up
+from miniflow.runtime.storage import BorrowedStorage
 
 TARGETS = {"sm_80": Gpu(80, 108, 163 << 10), "sm_90a": Gpu(90, 132, 227 << 10)}
 CUDA = flow.device("cuda:0")
@@ -27,6 +30,40 @@ def kernels_of(function, gpu):
             plan = make_plan(call.expr, operands, outputs, CUDA, gpu)
             kernels.update((step.kernel, None) for step in plan.steps if step.kernel)
     return list(kernels)
+
+
+class PretendBackend:
+    """Hands out addresses with no memory behind them, and notes the steps of replays."""
+
+    def __init__(self, gpu):
+        self.gpu, self.steps, self.end = gpu, [], 1 << 40
+
+    def allocate(self, nbytes):
+        start, self.end = self.end, self.end + round_up(nbytes + 1, 512)
+        return BorrowedStorage(start, nbytes, None)
+
+    def launcher(self, steps):
+        return lambda *arguments: None
+
+    def quickest(self, plans):
+        return plans
+
+    def replayer(self, plans, tune=False):
+        ways = [way for bound in plans for way in (bound, bound.rival) if way]
+        self.steps += [step for way in ways for step in way.steps]
+        return lambda: None
+
+
+def graph_kernels(function, gpu, monkeypatch):
+    """The kernels of the graphs that `function` builds on "cuda", were that `gpu`."""
+    backend = PretendBackend(gpu)
+    monkeypatch.setattr(loader, "cuda_backend", lambda index: backend)
+    try:
+        backend_of.cache_clear(), prepare.cache_clear()
+        function()
+    finally:
+        backend_of.cache_clear(), prepare.cache_clear()
+    return list(dict.fromkeys(step.kernel for step in backend.steps if step.kernel))
 
 
 def compile_all(kernels, gpu):

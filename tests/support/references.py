@@ -478,6 +478,10 @@ def fused_scale_tril_softmax_mask_scale(
     return _dropout(s, p, keep), s
 
 
+def fused_int8_linear(x, weight, scale, bias=None):
+    return _linear(x, _f64(weight) * _f64(scale)[:, None], bias)
+
+
 def fused_matmul_bias(x, weight, bias, _add_to_output=None, alpha=1.0, beta=1.0):
     y = bias_add(alpha * _linear(x, weight, None), bias, -1)
     return y if _add_to_output is None else y + beta * _f64(_add_to_output)

@@ -1,6 +1,9 @@
 // Matrix products. The result is cut into patches, one task each. A task takes b in slabs that
 // fit its core's L2 cache, and runs the rows of a past each, a band at a time. Tasks share nothing,
 // so there is no barrier, and no sum is split between them.
+#include <numeric>
+
+#include "cpu/interpreter.h"
 #include "cpu/microkernel.h"
 
 // A stack of matrices, with strides in elements.
@@ -10,7 +13,8 @@ struct MatrixStack {
   i64 strides[3];
 };
 
-// c[i] = a[i] b[i] + bias + addend[i], where the last two are optional and addend may be c.
+// c[i] = a[i] b[i] scale + bias + addend[i], where the last three are optional and addend may be c.
+// With a scale, b holds int8.
 struct GemmParams {
   i64 batch;
   i64 m;
@@ -20,7 +24,14 @@ struct GemmParams {
   MatrixStack b;
   MatrixStack bias;
   MatrixStack addend;
+  MatrixStack scale;
   MatrixStack c;
+};
+
+// The formulas' columns are those of c, or half as many if they pair one half of c with the other.
+struct EpilogueGemmParams {
+  GemmParams gemm;
+  InterpreterParams epilogue;
 };
 
 namespace {
@@ -30,6 +41,7 @@ using namespace matrix;
 constexpr i64 kSlabBytes = 256 << 10;
 constexpr i64 kMaxSlabDepth = 256;
 constexpr i64 kMaxPatchRows = 1024, kMaxPatchColumns = 2048;
+constexpr i64 kMaxCachedRows = 528;        // of a patch that an epilogue reads again
 constexpr i64 kBandRows = 96;              // of a, which are fetched or packed together
 constexpr i64 kFewRows = 12;               // too few to repay packing b
 constexpr i64 kProductsPerTask = 1 << 18;  // below this, handing work over costs more than doing it
@@ -38,11 +50,13 @@ enum Shelf { kSlabShelf, kRowsShelf, kSumsShelf };
 
 // A rectangle of one result, and the parts of the operands that it is made from.
 struct Patch {
-  i64 rows, columns, all_columns;
-  Stored a, b, bias, addend, c;
+  i64 top, left, rows, columns, all_columns;
+  Stored a, b, bias, addend, scale, c;
 
   Patch(const GemmParams& p, i64 matrix, i64 i, i64 j, i64 most_rows, i64 most_columns)
-      : rows(std::min(most_rows, p.m - i)),
+      : top(i),
+        left(j),
+        rows(std::min(most_rows, p.m - i)),
         columns(std::min(most_columns, p.n - j)),
         all_columns(p.n) {
     const auto pick = [&](const MatrixStack& x) {
@@ -52,6 +66,7 @@ struct Patch {
     b = pick(p.b).from(0, j);
     bias = pick(p.bias).from(i, j);
     addend = pick(p.addend).from(i, j);
+    scale = pick(p.scale).from(i, j);
     c = pick(p.c).from(i, j);
   }
 
@@ -61,7 +76,7 @@ struct Patch {
     const auto fits = [](const Stored& x) { return !x.data || x.has_dense_rows_of<T>(); };
     // The two ways add the other terms at different times, so then all patches must choose alike.
     const i64 width = bias.data || addend.data ? all_columns : columns;
-    return width % kLanes<T> == 0 && fits(c) && fits(bias) && fits(addend);
+    return width % kLanes<T> == 0 && !scale.data && fits(c) && fits(bias) && fits(addend);
   }
 
   // Otherwise sums are gathered in scratch memory, which has a spare row for `finish`.
@@ -74,11 +89,12 @@ struct Patch {
   void finish(Block<T> sums) const {
     for (i64 i = 0; i < rows; ++i) {
       T* row = sums.row(i);
-      for (const Stored* x : {&bias, &addend}) {
+      for (const Stored* x : {&scale, &bias, &addend}) {
         if (!x->data) continue;
         const T* term =
             read_row(sums.row(rows), x->data, x->dtype, x->index(i, 0), columns, x->column_stride);
-        for (i64 j = 0; j < columns; ++j) row[j] += term[j];
+        for (i64 j = 0; j < columns; ++j)
+          row[j] = x == &scale ? row[j] * term[j] : row[j] + term[j];
       }
     }
     unpack<T>(c, sums, rows, columns, nullptr);
@@ -92,8 +108,8 @@ i64 piece_size(i64 count, i64 pieces, i64 unit) {
 
 // Calls body(patch) in parallel, on patches of at most about the given size.
 template <class Body>
-void for_each_patch(const GemmParams& p, i64 most_rows, i64 most_columns, i64 column_unit,
-                    const Body& body) {
+void for_each_patch(const GemmParams& p, i64 most_rows, i64 most_columns, i64 row_unit,
+                    i64 column_unit, const Body& body) {
   // Reading b costs as much as a few rows of arithmetic, which counts when there are few.
   const i64 work = p.batch * (p.m + 8) * p.n * p.k;
   const i64 threads = std::clamp<i64>(work / kProductsPerTask, 1, pool::thread_count());
@@ -106,7 +122,7 @@ void for_each_patch(const GemmParams& p, i64 most_rows, i64 most_columns, i64 co
   for (i64 more_across = 0; more_across < threads; ++more_across) {
     const i64 width = piece_size(p.n, least_across + more_across, column_unit);
     for (i64 more_down = 0; more_down * (more_across + 1) < threads; ++more_down) {
-      const i64 height = piece_size(p.m, least_down + more_down, kTileRows);
+      const i64 height = piece_size(p.m, least_down + more_down, row_unit);
       const i64 rounds = ceil_div(p.batch * ceil_div(p.m, height) * ceil_div(p.n, width), threads);
       const i64 cost = rounds * (height + kRowsOfOverhead) * (width + kColumnsOfOverhead);
       if (!best || cost < best) best = cost, rows = height, columns = width;
@@ -208,24 +224,48 @@ void dot_patch(const Patch& patch, i64 k) {
   patch.finish(sums);
 }
 
+// The depth sets the order of the sums, so it depends on the shape alone.
+template <class T>
+i64 slab_depth(const GemmParams& p) {
+  // With few rows the time goes into reading b, and shallow slabs read it in longer runs.
+  const i64 deepest = p.m <= kFewRows && p.b.strides[2] == 1 ? 16 : kMaxSlabDepth;
+  return piece_size(p.k, ceil_div(p.k, deepest), kLanes<T>);
+}
+
+template <class T>
+i64 slab_width(i64 depth) {
+  return std::min<i64>(kSlabBytes / (depth * sizeof(T)), kMaxPatchColumns);
+}
+
 template <class T>
 void real_gemm(const GemmParams& p) {
   if (p.m <= kMaxDotRows && p.b.strides[1] == 1) {
-    return for_each_patch(p, p.m, kMaxPatchColumns, kLanes<T>,
+    return for_each_patch(p, p.m, kMaxPatchColumns, kTileRows, kLanes<T>,
                           [&](const Patch& x) { dot_patch<T>(x, p.k); });
   }
-  // The depth sets the order of the sums, so it depends on the shape alone.
-  // With few rows the time goes into reading b, and shallow slabs read it in longer runs.
-  const i64 deepest = p.m <= kFewRows && p.b.strides[2] == 1 ? 16 : kMaxSlabDepth;
-  const i64 depth = piece_size(p.k, ceil_div(p.k, deepest), kLanes<T>);
-  const i64 most_columns = std::min<i64>(kSlabBytes / (depth * sizeof(T)), kMaxPatchColumns);
-  for_each_patch(p, kMaxPatchRows, most_columns, kTileColumns<T>,
+  const i64 depth = slab_depth<T>(p);
+  for_each_patch(p, kMaxPatchRows, slab_width<T>(depth), kTileRows, kTileColumns<T>,
                  [&](const Patch& patch) { multiply_patch<T>(patch, p.k, depth); });
+}
+
+// The patches are cut from the first window of columns. Each also makes its match in the second.
+template <class T>
+void real_gemm_with_epilogue(const GemmParams& p, const InterpreterParams& epilogue) {
+  GemmParams window = p;
+  window.n = epilogue.loop.space.width;
+  const i64 depth = slab_depth<T>(p), row_unit = std::lcm(kTileRows, epilogue.piece_rows);
+  const auto make = [&](const Patch& x) {
+    for (i64 left = x.left; left < p.n; left += window.n) {
+      multiply_patch<T>(Patch(p, 0, x.top, left, x.rows, x.columns), p.k, depth);
+    }
+    MF_ISA::interpret_patch(epilogue, x.top, x.rows, x.left, x.columns);
+  };
+  for_each_patch(window, kMaxCachedRows, slab_width<T>(depth), row_unit, kTileColumns<T>, make);
 }
 
 // Integer products are rare, and get a plain loop.
 void integer_gemm(const GemmParams& p) {
-  for_each_patch(p, 64, 256, 8, [&](const Patch& patch) {
+  for_each_patch(p, 64, 256, kTileRows, 8, [&](const Patch& patch) {
     const Block<i64> sums = patch.staging<i64>();
     const Stored &a = patch.a, &b = patch.b;
     i64* spare = scratch<i64>(patch.rows + patch.columns, kRowsShelf);
@@ -251,4 +291,9 @@ MF_EXPORT(gemm)(const GemmParams& p) {
   if (!p.batch || !p.m || !p.n) return;
   if (p.a.dtype < kF16) return integer_gemm(p);
   with_real_type(p.a.dtype, [&](auto real) { real_gemm<decltype(real)>(p); });
+}
+
+MF_EXPORT(gemm_with_epilogue)(const EpilogueGemmParams& p) {
+  with_real_type(p.gemm.a.dtype,
+                 [&](auto real) { real_gemm_with_epilogue<decltype(real)>(p.gemm, p.epilogue); });
 }

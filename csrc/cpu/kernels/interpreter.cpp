@@ -4,38 +4,13 @@
 //
 // A tile is a few whole rows, or a segment of one. A value that is the same along a row, such as
 // the row's sum, takes one element for each row.
+#include "cpu/interpreter.h"
+
 #include <string_view>
 #include <utility>
 
-#include "common/loop.h"
 #include "common/philox.h"
 #include "cpu/rowwise.h"
-
-constexpr int kMaxInstructions = 256;
-
-// Instruction i defines register i, from the registers a, b and c.
-struct Instruction {
-  void* run;
-  i64 a;
-  i64 b;
-  i64 c;
-  i64 tile;     // where in the scratch memory the result may go, in bytes
-  i64 operand;  // what a load reads or a store writes; for arithmetic, the store that follows or -1
-  i64 dtype;    // of that operand, or the type to round through
-  i64 per_row;  // whether the result has one element for each row
-};
-
-struct InterpreterParams {
-  LoopParams loop;
-  i64 is_dense[kMaxOperands];
-  i64 tile_rows;
-  i64 segment_width;
-  i64 piece_rows;
-  i64 scratch_bytes;
-  i64 setup_length;  // the first instructions give the same values in every tile, and run once
-  i64 length;
-  Instruction bytecode[kMaxInstructions];
-};
 
 namespace {
 
@@ -432,4 +407,18 @@ MF_EXPORT(rowwise)(const InterpreterParams& p) {
       }
     }
   });
+}
+
+void MF_ISA::interpret_patch(const InterpreterParams& p, i64 top, i64 rows, i64 left, i64 columns) {
+  Machine m(p);
+  for (i64 done = 0; done < columns; done += p.segment_width) {
+    for (i64 row = top, end = top + rows; row < end; ++row) {
+      m.enter(row, end, left + done);
+      m.count = m.width = std::min(m.width, columns - done);
+      m.piece = row / p.piece_rows;
+      m.is_first = row % p.piece_rows == 0,
+      m.is_last = (row + 1) % p.piece_rows == 0 || row + 1 == end;
+      m.run(p.setup_length, p.length);
+    }
+  }
 }

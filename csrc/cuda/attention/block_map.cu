@@ -50,6 +50,7 @@ MF_INLINE u32 word_of(Matrix<Bias> block, int row, float hidden_from) {
 // The mask's rows are read WIDTH elements at a time.
 template <class Bias, int WIDTH>
 __global__ void __launch_bounds__(512) attention_block_map(MF_PARAMS(BlockMapParams) p) {
+  enter_kernel();
   __shared__ u64 near_rows;
   const u32 strips = p.map.query_blocks, heads = p.heads, blocks = p.map.key_blocks;
   const u32 matrix = blockIdx.x / strips, query = blockIdx.x % strips * kMaskBlock;

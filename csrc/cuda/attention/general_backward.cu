@@ -5,6 +5,7 @@
 template <class Config, class Scoring, bool BIAS_GRADIENT>
 __global__ void __launch_bounds__(Config::kThreads)
     attention_query_gradient(MF_PARAMS(FlashGradParams) params) {
+  enter_kernel();
   using T = typename Config::T;
   using C = Compute<T>;
   constexpr int kStep = Config::kStep;
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(Config::kThreads)
 template <class Config, class Scoring>
 __global__ void __launch_bounds__(Config::kThreads)
     attention_key_gradients(MF_PARAMS(FlashGradParams) params) {
+  enter_kernel();
   using T = typename Config::T;
   using C = Compute<T>;
   constexpr int kStep = Config::kStep, kThreads = Config::kThreads;

@@ -32,6 +32,7 @@ template <class Pipe, class Scoring, bool BIAS_GRADIENT>
 __global__ void __launch_bounds__(Pipe::kThreads, 1)
     hopper_attention_query_gradient(MF_PARAMS(FlashGradParams) params,
                                     MF_PARAMS(QueryGradientMaps) maps, u32* counter) {
+  enter_kernel();
   using T = typename Pipe::T;
   constexpr int kStep = Pipe::kStep;
   const AttentionGradParams& g = params.gradients;
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
   const Scoring scoring(p);
 
   const auto produce = [&](const Task& task) {
-    if (Pipe::is_elected()) prefetch_statistics<Pipe>(p, maps.out, task);
+    if (is_elected()) prefetch_statistics<Pipe>(p, maps.out, task);
     pipe.template fetch_keys<Scoring::kMasked>(p, maps.k, maps.v, task);
   };
 
@@ -98,6 +99,7 @@ template <class Pipe, class Scoring>
 __global__ void __launch_bounds__(Pipe::kThreads, 1)
     hopper_attention_key_gradients(MF_PARAMS(FlashGradParams) params,
                                    MF_PARAMS(KeyGradientMaps) maps, u32* counter) {
+  enter_kernel();
   using T = typename Pipe::T;
   constexpr int kStep = Pipe::kStep;
   const AttentionParams& p = params.gradients.forward;

@@ -10,6 +10,7 @@ template <class Pipe, class Scoring>
 __global__ void __launch_bounds__(Pipe::kThreads, 1)
     hopper_attention_forward(MF_PARAMS(AttentionParams) p, MF_PARAMS(ForwardMaps) maps,
                              u32* counter) {
+  enter_kernel();
   using T = typename Pipe::T;
   constexpr int kStep = Pipe::kStep;
   using Mask = typename Scoring::template Mask<false, kStep / 2>;

@@ -2,7 +2,7 @@
 // columns keys; where it is TRANSPOSED they change places.
 #pragma once
 #include "common/attention.h"
-#include "cuda/attention/tiles.cuh"
+#include "cuda/tiles.cuh"
 
 MF_INLINE int steps_over(int rows, u32 step) { return (rows + step - 1) / step; }
 MF_INLINE int group_size(const AttentionParams& p) { return u32(p.heads) / u32(p.key_heads); }

@@ -1,10 +1,10 @@
 // Hopper's tensor memory accelerator (TMA), which moves whole tiles at the word of one thread, and
 // the barriers that say when it has.
 #pragma once
-#include "cuda/attention/tiles.cuh"
+#include "cuda/tiles.cuh"
 
-// The driver's description of a [batch, head, row, column] tensor, to be moved in boxes of 64 x 64.
-// What lies outside the tensor reads as zero.
+// The driver's description of a tensor whose last two axes move in boxes of 64 x 64. What lies
+// outside the tensor reads as zero.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -22,6 +22,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(count)
                  : "memory");
+  }
+  // At the same barrier of another block of the cluster.
+  MF_INLINE void arrive_in(u32 block) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
+        "r"(block)
+        : "memory");
   }
   MF_INLINE void arrive_and_expect(int bytes) {
     asm volatile(
@@ -43,6 +51,23 @@ struct Barrier {
 // Orders this thread's ordinary accesses to shared memory before those of TMA.
 MF_INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// One box of a matrix. It is read once, and lands in each of the cluster's first BLOCKS blocks.
+template <int BLOCKS = 1>
+MF_INLINE void fetch_box(void* to, const TensorMap& map, int row, int column, Barrier& done) {
+#define MF_FETCH_BOX(multicast, mask)                                                           \
+  asm volatile(                                                                                 \
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast   \
+      " [%0], [%1, {%2, %3}], [%4]" mask ";" ::"r"(shared_address(to)),                         \
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16((1 << BLOCKS) - 1)) \
+      : "memory")
+  if constexpr (BLOCKS > 1) {
+    MF_FETCH_BOX(".multicast::cluster", ", %5");
+  } else {
+    MF_FETCH_BOX("", "");
+  }
+}
+
+// From a [batch, head, row, column] tensor.
 template <class T, int ROWS, int COLUMNS>
 MF_INLINE void fetch_tile(Tile<T, ROWS, COLUMNS> tile, const TensorMap& map, int batch, int head,
                           int first_row, Barrier& done) {

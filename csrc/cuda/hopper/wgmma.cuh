@@ -1,14 +1,15 @@
-// Attention's two kinds of matrix product on Hopper. Four warps (a warpgroup) start one together,
-// 16 rows each, and it runs in the background until they wait for it.
+// Matrix products on Hopper's tensor cores. Four warps (a warpgroup) start one together, 16 rows
+// each, and it runs in the background until they wait for it.
 #pragma once
-#include "cuda/attention/tiles.cuh"
+#include "cuda/tiles.cuh"
 
-// Operand lists for 32 and 64 accumulators.
+// Operand lists for 32, 64 and 96 accumulators.
 #define MF_8(c, i)                                                                            \
   "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), \
       "+f"(c[i + 6]), "+f"(c[i + 7])
 #define MF_32(c, i) MF_8(c, i), MF_8(c, i + 8), MF_8(c, i + 16), MF_8(c, i + 24)
 #define MF_64(c, i) MF_32(c, i), MF_32(c, i + 32)
+#define MF_96(c, i) MF_64(c, i), MF_32(c, i + 64)
 #define MF_NAMES_32                                                        \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -16,8 +17,12 @@
   MF_NAMES_32                                                                          \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MF_NAMES_96                                                                  \
+  MF_NAMES_64                                                                        \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
-// One 16-deep product into c, the 32 or 64 accumulators of a result 64 or 128 `wide`.
+// One 16-deep product into c, the `count` accumulators of a result that is twice as `wide`.
 #define MF_WGMMA_AS(type, wide, count, operands, ...)                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #wide "k16.f32." type "." type \
                " {" MF_NAMES_##count "}, " operands ";"                           \
@@ -36,7 +41,8 @@ template <class Tile>
 MF_INLINE u64 descriptor(Tile tile, u32 offset) {
   constexpr u64 kSwizzle128 = u64(1) << 62, kGroupStride = u64(8 * 128 / 16) << 32;
   constexpr u32 kPanelStride = Tile::kPanelBytes / 16 << 16;
-  return kSwizzle128 | kGroupStride | (shared_address(tile.data) / 16 + kPanelStride + offset / 16);
+  const u32 address = shared_address(tile.data) % (1 << 18);  // without its rank in a cluster
+  return kSwizzle128 | kGroupStride | (address / 16 + kPanelStride + offset / 16);
 }
 
 // Stops the compiler from moving any use of these registers across this point.
@@ -55,20 +61,30 @@ MF_INLINE void pin(u32 (&x)[N]) {
 MF_INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MF_INLINE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+// Until no more than the last LEFT are still running.
+template <int LEFT>
+MF_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
+
 // Waits for the product into c, after which LATER more were started.
 template <int LATER, int N>
 MF_INLINE void finish_product(float (&c)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+  wait_for_products<LATER>();
   pin(c);
 }
 
-template <class T, int ADD, int N>
+// An operand is ACROSS if the rows of its tile go across the depth, not along it.
+template <class T, int ADD, int A_ACROSS = false, int B_ACROSS = false, int N>
 MF_INLINE void multiply_slice(float (&c)[N], u64 left, u64 right) {
   // After the operands: whether to add to c, two signs, and whether to transpose each.
+#define MF_OPERANDS "l"(left), "l"(right), "n"(ADD), "n"(A_ACROSS), "n"(B_ACROSS)
   if constexpr (N == 32) {
-    MF_WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(ADD))
+    MF_WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36", MF_OPERANDS)
+  } else if constexpr (N == 64) {
+    MF_WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68", MF_OPERANDS)
   } else {
-    MF_WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(ADD))
+    MF_WGMMA(192, 96, "%96, %97, %98, 1, 1, %99, %100", MF_OPERANDS)
   }
 }
 
@@ -110,4 +126,13 @@ MF_INLINE void start_accumulate(float (&c)[COLUMNS / 2], u32 (&a)[DEPTH / 4],
     }
   }
   end_product();
+}
+
+// Stores 16 x 16 of a warp's rounded fragment, which is four words in each lane.
+template <class Tile>
+MF_INLINE void store_matrices(Tile tile, int row, int column, const u32* four) {
+  const u32 to = shared_address(tile.at(row + lane() % 16, column + lane() / 16 * 8));
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+               "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+               : "memory");
 }

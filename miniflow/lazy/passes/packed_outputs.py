@@ -11,7 +11,7 @@ from miniflow.ops.convert import Copy
 
 
 def run(program: Program) -> None:
-    """From here on a value may have several producers, so no pass that moves code may follow."""
+    """From here on a value may have several producers, which later passes must allow for."""
     users, roots = program.users(), program.roots()
     kept: list[Instruction] = []
     for instruction in reversed(program.instructions):  # a part may be a concatenation itself

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from miniflow.base import dtypes
 from miniflow.base.strides import broadcast_strides, memory_order
 from miniflow.core.node import edge_meta
 from miniflow.core.tensor import Tensor
@@ -12,9 +13,11 @@ from miniflow.lazy.ir import Instruction, Ref
 from miniflow.lazy.patterns.rewriter import Rewriter, Use, either_order
 from miniflow.ops.arithmetic import ADD, MUL, NEG, SUB
 from miniflow.ops.concatenation import Cat, cat, stack
-from miniflow.ops.fused.rotary import fused_apply_rotary_emb
+from miniflow.ops.fused.rotary import Rotary, fused_apply_rotary_emb
 
 _LAYOUT_BY_POSITION_AXIS = ("MBHK", "BMHK", "BHMK")
+_FEW_TOKENS = 8
+DEVICES = ("cuda",)
 
 
 class _Pair(NamedTuple):
@@ -65,6 +68,26 @@ def half_width(rewriter: Rewriter, instruction: Instruction) -> bool:
             if pair and _replace(rewriter, instruction, pair, cos, sin, backwards=sign == 1):
                 return True
     return False
+
+
+def few_tokens(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """In decoding, all layers can share one row of tables for each token. The rest is a formula."""
+    if not instruction.is_a(Rotary):
+        return False
+    op, (x, cos, sin, positions, base) = instruction.expr, rewriter.operands(instruction)
+    assert isinstance(op, Rotary)
+    batch, length, heads, size = x.meta.shape
+    is_few = x.meta.device.type in DEVICES and 0 < batch * length <= _FEW_TOKENS
+    if not (is_few and positions.ref and positions.meta.shape[1] == 1 and op.rotary_size == size):
+        return False
+    at, wide = positions.tensor().flatten(), dtypes.compute_type(x.meta.dtype)
+    if cos.ref:
+        tables = [table.tensor().index_select(0, at) for table in (cos, sin)]
+    else:
+        tables = [table.to(wide) for table in op.angles(at, size, base.tensor())]
+    tokens = x.tensor().reshape(1, batch * length, heads, size)
+    y = op.replace(order=(0, 1, 2, 3))(tokens, *tables, None, base.tensor())
+    return rewriter.replace(instruction, y)
 
 
 def _sums_of_products(part: Use) -> list[tuple[_Product, _Product]]:

@@ -16,11 +16,11 @@ from miniflow.core.tensor import Tensor, wrap
 from miniflow.lazy.capture.tracer import Cell
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
 from miniflow.lazy.replay.memory import Blocks, find_blocks, place
-from miniflow.lazy.replay.overlap import LEEWAY, SideWork, choose_side_work
+from miniflow.lazy.replay.overlap import SideWork, choose_side_work
 from miniflow.ops.convert import Transfer
 from miniflow.ops.creation import empty
 from miniflow.runtime.backend import backend_of
-from miniflow.runtime.plan import BoundPlan, Gpu, Plan
+from miniflow.runtime.plan import Arguments, BoundPlan, Gpu, Plan
 from miniflow.runtime.storage import Storage
 
 
@@ -53,6 +53,20 @@ def plan_of(instruction: Instruction, device: devices.device, gpu: Gpu | None) -
     return make_plan(instruction.expr, operands, outputs, device, gpu, live)
 
 
+def _bound(plan: Plan, arguments: Arguments, name: str, work: SideWork | None) -> BoundPlan:
+    bound = BoundPlan(plan.steps, arguments, name)
+    if work:
+        bound = bound._replace(overlaps=work.leeway, first_overlapping=work.first_step)
+    if rival := plan.rival:
+        if work and work.first_step:  # only a tail that makes the same results can take its place
+            is_alike = plan.tail and rival.tail and plan.tail.outputs == rival.tail.outputs
+            work = (
+                work._replace(first_step=rival.tail.first_step) if rival.tail and is_alike else None
+            )
+        bound = bound._replace(rival=_bound(rival, arguments, name, work))
+    return bound
+
+
 class Executor:
     """One arena, and a replay for each stretch of the program between its boundaries."""
 
@@ -73,12 +87,12 @@ class Executor:
             arguments = [self._argument(x) for x in instruction.operands + instruction.outputs]
             workspace = self.blocks.of_workspaces.get(position)
             arguments.append(self._arena.address + (workspace.offset if workspace else 0))
-            bound = BoundPlan(plan.steps, arguments, instruction.expr.name)
-            if work := side.get(position):
-                bound = bound._replace(overlaps=LEEWAY, first_overlapping=work.first_step)
+            bound = _bound(plan, arguments, instruction.expr.name, side.get(position))
             self.stretches[-1].append(bound)
         # Timings differ from run to run, and so would the rounding of the algorithms they pick.
         tune = "autotune" not in disabled and not are_deterministic_algorithms_enabled()
+        if tune:
+            self.stretches = list(map(self._backend.quickest, self.stretches))
         self._replays = [self._backend.replayer(plans, tune) for plans in self.stretches]
 
         self._written = [self._home(value) for value in program.final_state]

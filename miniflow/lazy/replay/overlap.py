@@ -15,7 +15,9 @@ from miniflow.lazy.ir import Boundary, Program, Value
 from miniflow.lazy.replay.memory import Block, Blocks, bytes_in_use
 from miniflow.runtime.plan import Plan
 
-LEEWAY = 8  # ops. Until then the work's operands cannot be freed.
+LEEWAY = 8  # ops, at most. Until then the work's operands cannot be freed.
+_LEAST_LEEWAY = 3
+_SMALL = 1 << 20  # bytes that are not worth saving
 
 
 class SideWork(NamedTuple):
@@ -23,26 +25,31 @@ class SideWork(NamedTuple):
 
     first_step: int
     blocks: set[Block]
+    leeway: int  # the op so many places further on waits for it
 
 
 def choose_side_work(
     program: Program, plans: Sequence[Plan | None], blocks: Blocks
 ) -> dict[int, SideWork]:
-    """By position. The op LEEWAY places further on waits for it, so its blocks are kept so long.
+    """By position. Its blocks are kept until the main stream waits for it.
 
-    Work stays on the main stream if keeping them would raise the peak of memory.
+    Each wait holds that stream up, so small work is awaited as late as can be. Work stays on the
+    main stream if keeping its blocks would raise the peak of memory by more than a little.
     """
     in_use = bytes_in_use(blocks.distinct(), len(program.instructions) + 1)
     peak, chosen = in_use.max(), {}
     for position, work in _unhurried(program, plans, blocks).items():
-        join, extra = position + LEEWAY, np.zeros(LEEWAY + 1, np.int64)
-        for block in work.blocks:
-            extra[block.last + 1 - position :] += block.nbytes
-        if (in_use[position : join + 1] + extra).max() <= peak:
-            in_use[position : join + 1] += extra
-            chosen[position] = work
+        is_small = sum(block.nbytes for block in work.blocks) <= _SMALL
+        for leeway in [work.leeway] * is_small + [min(work.leeway, LEEWAY)]:
+            join, extra = position + leeway, np.zeros(leeway + 1, np.int64)
             for block in work.blocks:
-                block.last = max(block.last, join)
+                extra[block.last + 1 - position :] += block.nbytes
+            if (in_use[position : join + 1] + extra).max() <= peak + _SMALL:
+                in_use[position : join + 1] += extra
+                chosen[position] = work._replace(leeway=leeway)
+                for block in work.blocks:
+                    block.last = max(block.last, join)
+                break
     return chosen
 
 
@@ -75,9 +82,10 @@ def _unhurried(
                 (tail.first_step, [], [instruction.outputs[k].value for k in tail.outputs])
             )
         for first_step, its_read, its_made in choices if instruction.in_backward else ():
-            if not instruction.written and needed_at(its_read, its_made) > position + LEEWAY:
+            leeway = needed_at(its_read, its_made) - position
+            if not instruction.written and leeway >= _LEAST_LEEWAY:
                 used = blocks.used_at(position, [*its_read, *its_made])
-                found.setdefault(position, SideWork(first_step, used))
+                found.setdefault(position, SideWork(first_step, used, leeway))
         next_read.update(dict.fromkeys(memories(read), position))
         next_write.update(dict.fromkeys(memories(made), position))
     return found

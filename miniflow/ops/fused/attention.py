@@ -112,10 +112,10 @@ class Attention(_AttentionOp):
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
         problem, (out, lse) = self.problem(plan, *buffers), buffers[_OPERANDS:]
-        if problem is None or problem.query_starts:  # some rows may belong to no sequence
+        if problem is None:
             fill(plan, out, 0)
             fill(plan, lse, -math.inf)
-        if problem is not None:
+        else:
             (cuda if plan.is_cuda else cpu).forward(plan, problem)
 
     def gradient(self, ctx: Context, dout: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,30 +1,35 @@
-"""Linear layers with something after them. They are compositions, which a graph may fuse."""
+"""Linear layers with something after them, which runs as the product's epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError, require
 from miniflow.core.modes import autocast_dtype
 from miniflow.core.tensor import Tensor
-from miniflow.ops.activations import gelu, relu, sigmoid
-from miniflow.ops.fused.elements import widened
-from miniflow.ops.fused.fast_gelu_mul import fused_fast_gelu_mul
-from miniflow.ops.fused.silu_mul import fused_silu_mul
+from miniflow.ops.fused.linear_epilogue import linear_with_epilogue
 from miniflow.ops.matmul import Linear, linear
+from miniflow.ops.pointwise import Formula, Result
+from miniflow.primitives.formula.expr import Expr, apply
 
 __all__ = ["fused_glu", "fused_matmul_bias"]
 
-# activation(gate) * hidden
-_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "none": lambda gate, hidden: gate * hidden,
-    "sigmoid": lambda gate, hidden: sigmoid(gate) * hidden,
-    "relu": lambda gate, hidden: relu(gate) * hidden,
-    "gelu": lambda gate, hidden: gelu(gate) * hidden,
-    "fast_gelu": fused_fast_gelu_mul,
-    "silu": fused_silu_mul,
+
+def _gated(activation: str, hidden: Expr, gate: Expr) -> Expr:
+    return (gate if activation == "none" else apply(activation, gate)) * hidden
+
+
+_GATES = {
+    activation: Formula("fused_glu", functools.partial(_gated, activation))
+    for activation in ("none", "sigmoid", "relu", "gelu", "fast_gelu", "silu")
 }
+_SCALED = Formula("fused_matmul_bias", lambda bias, alpha, z: alpha * z + bias, Result.FIRST)
+_SCALED_AND_ADDED = Formula(
+    "fused_matmul_bias",
+    lambda bias, alpha, addend, beta, z: alpha * z + bias + beta * addend,
+    Result.FIRST,
+)
 
 
 def _check_layer(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> dtypes.dtype:
@@ -68,12 +73,10 @@ def fused_glu(
     require(x.ndim >= 2, f"{name}: x must have at least 2 dims, got {x._meta}")
     if v is None:
         require(len(w) % 2 == 0, f"{name}: without v, w needs an even row count, got {w._meta}")
-        hidden, gate = linear(x, w, b).chunk(2, dim=-1)
-    else:
-        _check_layer(name, x, v, c)
-        require(v.shape == w.shape, f"{name}: v must be shaped like w, {w._meta}, got {v._meta}")
-        hidden, gate = linear(x, w, b), linear(x, v, c)
-    return _GATES[activation](gate, hidden)
+        return linear_with_epilogue(_GATES[activation], (x, w, b), chunks=2)
+    _check_layer(name, x, v, c)
+    require(v.shape == w.shape, f"{name}: v must be shaped like w, {w._meta}, got {v._meta}")
+    return linear_with_epilogue(_GATES[activation], (x, v, c), linear(x, w, b))
 
 
 def fused_matmul_bias(
@@ -96,5 +99,6 @@ def fused_matmul_bias(
         return fused_matmul_bias(x.unsqueeze(0), weight, bias, addend, alpha, beta).squeeze(0)
     if alpha == 1 and (addend is None or beta == 1):
         return Linear()(x, weight, bias, addend)  # all in the product's epilogue
-    y = alpha * Linear(dtypes.compute_type(dtype))(x, weight, None, None) + bias
-    return (y if addend is None else y + beta * widened(addend)).to(dtype)
+    others = (bias.to(dtype), alpha, *(() if addend is None else (addend.to(dtype), beta)))
+    epilogue, wide = _SCALED if addend is None else _SCALED_AND_ADDED, dtypes.compute_type(dtype)
+    return linear_with_epilogue(epilogue, (x, weight, None), *others, dtype=wide)

@@ -131,14 +131,14 @@ class Rotary(LoopOp):
         turned = []
         for plane, part in enumerate(parts):
             at = arange(x.shape[1], device=x.device) if positions is None else positions[:, plane]
-            c, s = self._angles(at, width, base) if cos is None else (cos[at], sin[at])
+            c, s = self.angles(at, width, base) if cos is None else (cos[at], sin[at])
             v, c, s = (t.to(dtypes.compute_type(x.dtype)) for t in (part, c, s))
             c, s = c.unsqueeze(-2), s.unsqueeze(-2)  # the same for every head
             cross = -self._quarter_turn(v * s) if self.is_transposed else self._quarter_turn(v) * s
             turned.append((v * c + cross).to(x.dtype))
         return cat([*turned, unturned], dim=3)
 
-    def _angles(self, positions: Tensor, width: int, base: float) -> tuple[Tensor, Tensor]:
+    def angles(self, positions: Tensor, width: int, base: float) -> tuple[Tensor, Tensor]:
         channel = arange(width, device=positions.device)
         frequency = channel // 2 if self.mode == "interval" else channel % (width // 2)
         angle = positions.unsqueeze(-1) * base ** (-2 * frequency.double() / width)

@@ -14,6 +14,7 @@ _MOST_LANES = 16  # the kernels pad each row of sums to whole vectors
 
 
 def forward(plan: Plan, problem: Problem) -> None:
+    problem.clear_unused_rows(plan)
     plan.add(CpuStep("attention", Params("AttentionParams", **problem.fields())))
 
 

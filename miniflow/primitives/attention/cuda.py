@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError
+from miniflow.base.meta import ALIGNMENT
 from miniflow.primitives.attention import hopper
-from miniflow.primitives.attention.fields import tensor_fields
+from miniflow.primitives.attention.fields import by_head_fields, tensor_fields
 from miniflow.primitives.attention.problem import Gradients, Problem, gradient_params
 from miniflow.primitives.elementwise import contiguous, fill
 from miniflow.primitives.reduce import reduce
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.kernel import kernel
 from miniflow.runtime.cuda.steps import KernelStep
-from miniflow.runtime.params import Params
+from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
 _FEW_QUERIES = 16  # up to this many count as decoding
 _UNSPLIT_STEPS = 3  # so few take less time than the kernel that would merge their splits
 _MOST_SPLITS = 64
+_MOST_SINGLE_QUERIES, _MOST_SINGLE_BYTES = 512, 32 << 20
+_SINGLE_KEYS = 512  # in a split of a single query's keys
 
 
 class _Tiling(NamedTuple):
@@ -64,6 +67,10 @@ def _tiling(plan: Plan, problem: Problem, residents: int) -> _Tiling:
 
 
 def forward(plan: Plan, problem: Problem) -> None:
+    if _suits_single_queries(problem):
+        _attend_single_queries(plan, problem)
+        return
+    problem.clear_unused_rows(plan)
     decoding = problem.queries <= _FEW_QUERIES
     if not decoding and hopper.supports(plan, problem):
         hopper.forward(plan, problem)
@@ -74,27 +81,62 @@ def forward(plan: Plan, problem: Problem) -> None:
     wanted = 4 * plan.gpu.multiprocessors // blocks if decoding else 1
     steps = ceil_div(problem.keys, tiling.step)
     splits = max(min(wanted, steps, _MOST_SPLITS), 1) if steps > _UNSPLIT_STEPS else 1
-
-    results, out, lse = math.prod(problem.lse.shape[:3]), None, None
-    if splits > 1:
-        shape = problem.out.shape
-        parts = plan.scratch((splits * shape[0], *shape[1:]), problem.lse.dtype)
-        sums = plan.scratch((*parts.shape[:3], problem.lse.shape[3]), problem.lse.dtype)
-        if problem.query_starts:  # some rows may belong to no sequence
-            fill(plan, sums, -math.inf)
-        out, lse = (tensor_fields(x.narrow(0, 0, shape[0])) for x in (parts, sums))
-    fields = {"split_out": out, "split_lse": lse, "splits": splits, "results": results}
-    params = Params("FlashParams", attention=problem.fields(), **fields)
+    params = _flash_params(plan, problem, problem.fields(), splits, bool(problem.query_starts))
     file = "attention/general_forward.cu"
     function = kernel(file, "attention_forward", str(tiling), problem.scoring, splits > 1)
     plan.add(
         KernelStep(function, params, (blocks, splits), 32 * tiling.warps, tiling.shared_bytes(1))
     )
+    _merge_splits(plan, problem, params, splits)
+
+
+def _suits_single_queries(problem: Problem) -> bool:
+    """Each query reads the keys anew, so there must be few of both."""
+    q, k, v = tensors = problem[:3]
+    pack = ALIGNMENT // q.dtype.itemsize
+    reads = math.prod(q.shape[:3]) * problem.keys * (k.shape[3] + v.shape[3]) * q.dtype.itemsize
+    return (
+        problem.queries <= _FEW_QUERIES
+        and 0 < reads <= _MOST_SINGLE_BYTES
+        and math.prod(q.shape[:3]) <= _MOST_SINGLE_QUERIES
+        and q.dtype is not dtypes.float64
+        and problem.columns <= 32 * pack
+        and all(x.rows_aligned and x.shape[3] % pack == 0 for x in tensors)
+        and not (problem.added_bias or problem.dropout_key)
+    )
+
+
+def _attend_single_queries(plan: Plan, problem: Problem) -> None:
+    splits = 1 if problem.keys <= 2 * _SINGLE_KEYS else ceil_div(problem.keys, _SINGLE_KEYS)
+    splits = min(splits, _MOST_SPLITS)
+    fields = problem.fields() | {"bias": by_head_fields(problem.bias)}
+    params = _flash_params(plan, problem, fields, splits, may_skip_rows=False)
+    options = (problem.scoring, problem.columns, splits > 1)
+    function = kernel("attention/single_queries.cu", "attend_single_queries", *options)
+    grid = (math.prod(problem.q.shape[:3]), splits)
+    plan.add(KernelStep(function, params, grid, constant("kSingleQueryThreads")))
+    _merge_splits(plan, problem, params, splits)
+
+
+def _flash_params(
+    plan: Plan, problem: Problem, fields: dict[str, Any], splits: int, may_skip_rows: bool
+) -> Params:
+    shape, out, lse = problem.out.shape, None, None
     if splits > 1:
-        threads = round_up(problem.v.shape[3], 32)
-        plan.add(
-            KernelStep(kernel(file, "merge_splits", problem.scoring), params, results, threads)
-        )
+        parts = plan.scratch((splits * shape[0], *shape[1:]), problem.lse.dtype)
+        sums = plan.scratch((*parts.shape[:3], problem.lse.shape[3]), problem.lse.dtype)
+        if may_skip_rows:
+            fill(plan, sums, -math.inf)
+        out, lse = (tensor_fields(x.narrow(0, 0, shape[0])) for x in (parts, sums))
+    split = {"split_out": out, "split_lse": lse, "splits": splits, "results": math.prod(shape[:3])}
+    return Params("FlashParams", attention=fields, **split)
+
+
+def _merge_splits(plan: Plan, problem: Problem, params: Params, splits: int) -> None:
+    if splits > 1:
+        function = kernel("attention/splits.cuh", "merge_splits", problem.scoring)
+        *results, columns = problem.out.shape
+        plan.add(KernelStep(function, params, math.prod(results), round_up(columns, 32)))
 
 
 def _group_as_queries(problem: Problem) -> Problem:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError
 from miniflow.primitives.attention.block_map import map_fields
 from miniflow.primitives.attention.fields import by_head_fields, tensor_fields
+from miniflow.primitives.elementwise import fill
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import instance_name, kernel
@@ -67,6 +69,12 @@ class Problem(NamedTuple):
         """The options that a CUDA kernel is built for."""
         bias = self.bias.dtype if self.bias else "void"
         return instance_name("Scoring", self.q.dtype, bias, bool(self.cap), bool(self.dropout_key))
+
+    def clear_unused_rows(self, plan: Plan) -> None:
+        """For kernels that write only the rows which belong to a sequence."""
+        if self.query_starts:
+            fill(plan, self.out, 0)
+            fill(plan, self.lse, -math.inf)
 
     def fields(self) -> dict[str, Any]:
         """Those of AttentionParams."""

@@ -59,6 +59,14 @@ class _Instruction:
 
 
 def step(plan: Plan, space: Space, tiling: Tiling, fields: dict[str, Any]) -> CpuStep:
+    all_fields = interpreter_fields(space, tiling, fields)
+    params = Params("InterpreterParams", **all_fields)
+    name = "elementwise" if space.is_flat else "rowwise"
+    return CpuStep(name, params.cut_after("bytecode", all_fields["length"]))
+
+
+def interpreter_fields(space: Space, tiling: Tiling, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of InterpreterParams."""
     bytecode = _Assembler(space, tiling).assemble()
     register = {instruction: number for number, instruction in enumerate(bytecode)}
     tiles, scratch_bytes = _assign_tiles(bytecode, tiling)
@@ -77,20 +85,17 @@ def step(plan: Plan, space: Space, tiling: Tiling, fields: dict[str, Any]) -> Cp
                 "per_row": instruction.per_row,
             }
         )
-    params = Params(
-        "InterpreterParams",
-        loop=fields,
-        is_dense=[buffer.meta.is_contiguous for buffer in space.buffers],
-        tile_rows=tiling.tile_rows,
-        segment_width=tiling.segment_width,
-        piece_rows=tiling.piece_rows,
-        scratch_bytes=scratch_bytes,
-        setup_length=sum(instruction.is_setup for instruction in bytecode),
-        length=len(bytecode),
-        bytecode=encoded,
-    )
-    name = "elementwise" if space.is_flat else "rowwise"
-    return CpuStep(name, params.cut_after("bytecode", len(bytecode)))
+    return {
+        "loop": fields,
+        "is_dense": [buffer.meta.is_contiguous for buffer in space.buffers],
+        "tile_rows": tiling.tile_rows,
+        "segment_width": tiling.segment_width,
+        "piece_rows": tiling.piece_rows,
+        "scratch_bytes": scratch_bytes,
+        "setup_length": sum(instruction.is_setup for instruction in bytecode),
+        "length": len(bytecode),
+        "bytecode": encoded,
+    }
 
 
 class _Assembler:

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(plan: Plan, space: Space) -> Tiling:
-    size, packing, leader = _packs(space)
+    size, packing, leader = packs_of(space)
     count = ceil_div(space.width + (size - 1) * (packing == "kShifted"), size)  # packs in a row
     if space.is_flat:
         return Tiling(size, 1, 256, 1, packing, leader, segments=ceil_div(count, 256))
@@ -47,7 +47,7 @@ def tiling(plan: Plan, space: Space) -> Tiling:
     return held._replace(pieces=ceil_div(space.rows, held.teams))
 
 
-def _packs(space: Space) -> tuple[int, str, int]:
+def packs_of(space: Space) -> tuple[int, str, int]:
     """The size of a pack, how packs lie in a row, and the operand that decides that."""
     sums = dict(space.sums)
     walking = [

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.meta import Meta
@@ -18,13 +19,23 @@ from miniflow.primitives.formula.expr import (
     substitute,
     with_positions,
 )
-from miniflow.primitives.formula.rows import is_summed, row_sum, summed
+from miniflow.primitives.formula.rows import is_scattered, is_summed, row_sum, summed
 from miniflow.primitives.formula.space import Space, positions
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
-from miniflow.runtime.plan import Plan, round_up
+from miniflow.runtime.plan import Plan, Step, round_up
 
 _SMALLEST_GROUP = 8192  # elements
+
+
+class BoundLoop(NamedTuple):
+    """Formulas with their buffers. The fields are the arguments of `run_formulas`."""
+
+    shape: Shape
+    formulas: Sequence[Expr]
+    inputs: Sequence[Buffer | None]
+    outputs: Sequence[Buffer]
+    row: Shape = ()
 
 
 def run_formulas(
@@ -40,14 +51,19 @@ def run_formulas(
     `row` lists the axes that reductions go along, outermost first. An output that is broadcast
     takes a value of its row, or a sum. The first output may be the very memory of an input.
     """
-    if not math.prod(shape):
-        return
+    if math.prod(shape):
+        _launch(plan, _arranged(*numbered(BoundLoop(shape, formulas, inputs, outputs)), row))
+
+
+def numbered(loop: BoundLoop) -> tuple[Sequence[Expr], list[Buffer]]:
+    """The formulas and buffers as a Space lists them, still on the loop's own axes."""
+    shape, formulas, inputs, outputs, _ = loop
     used = loads(formulas)
     renumbered = {old: load(number, old.dtype) for number, old in enumerate(used)}
     formulas = substitute(map(_typed, formulas, outputs), renumbered)
     buffers = [buffer.expand(shape) for old in used if (buffer := inputs[old.payload])]
     if depends_on_position(formulas):
-        like = Meta(shape, dtypes.int64, plan.device)
+        like = Meta(shape, dtypes.int64, outputs[0].meta.device)
 
         def number_of(numbering: tuple[int, Shape] | None) -> int:
             buffer = positions(like, *numbering or (0, like.strides))
@@ -55,11 +71,12 @@ def run_formulas(
             return buffers.index(buffer)
 
         formulas = with_positions(formulas, number_of)
-    buffers += [output.expand(shape) for output in outputs]
-    _launch(plan, _arranged(formulas, buffers, row))
+    return formulas, buffers + [output.expand(shape) for output in outputs]
 
 
 def _typed(formula: Expr, output: Buffer) -> Expr:
+    if is_scattered(formula):
+        return formula
     if not is_summed(formula):
         return formula.cast(output.dtype)
     (terms,) = formula.args
@@ -112,9 +129,23 @@ def _launch(plan: Plan, space: Space) -> None:
         return
     device = cuda if plan.is_cuda else cpu
     tiling = device.tiling(plan, space)
-    first = _FirstStage(plan, space, tiling.pieces, tiling.segments)
-    fields = first.space.fields(tiling.pieces, tiling.segments, first.piece_strides)
-    plan.add(device.step(plan, first.space, tiling, fields))
+
+    def step(space: Space, fields: dict[str, Any]) -> Step:
+        return device.step(plan, space, tiling, fields)
+
+    launch_in_pieces(plan, space, tiling.pieces, tiling.segments, step)
+
+
+def launch_in_pieces(
+    plan: Plan,
+    space: Space,
+    pieces: int,
+    segments: int,
+    step: Callable[[Space, dict[str, Any]], Step],
+) -> None:
+    """Add `step(space, its LoopParams)`, and then whatever finishes its sums."""
+    first = _FirstStage(plan, space, pieces, segments)
+    plan.add(step(first.space, first.space.fields(pieces, segments, first.piece_strides)))
     first_step = len(plan.steps)
     for sums in first.unfinished.values():
         partials, results, divisors = zip(*sums)

@@ -5,6 +5,8 @@ With it a norm, a softmax or a sum is a formula too, and so fuses with its neigh
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from miniflow.base import dtypes
 from miniflow.base.dtypes import compute_type
 from miniflow.primitives.formula.expr import Expr, apply
@@ -60,3 +62,21 @@ def summed(x: Expr, divisor: int = 1) -> Expr:
 
 def is_summed(formula: Expr) -> bool:
     return formula.opcode == "summed"
+
+
+class Choices(NamedTuple):
+    """The places that an index may pick."""
+
+    size: int
+    stride: int
+    wraps: bool  # negative indices count from the end
+    message: str  # for an index that is out of range
+
+
+def scattered(x: Expr, index: Expr, places: Choices) -> Expr:
+    """As a whole formula, in a matrix-vector kernel: x, stored at the place that its row picks."""
+    return Expr("scattered", (x, index), x.dtype, places)
+
+
+def is_scattered(formula: Expr) -> bool:
+    return formula.opcode == "scattered"

@@ -12,7 +12,7 @@ from miniflow.base import dtypes
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape
 from miniflow.primitives.formula.expr import POSITIONAL, Expr, walk
-from miniflow.primitives.formula.rows import REDUCTIONS, TURNS, is_summed
+from miniflow.primitives.formula.rows import REDUCTIONS, TURNS, is_scattered, is_summed
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.faults import fault
 
@@ -98,10 +98,18 @@ class Space:
                 found.add(node)
         return found
 
+    @property
+    def loaded_arrays(self) -> list[Expr]:
+        """The loads that vary along a row."""
+        return [x for x in self.nodes if x.opcode == "load" and x not in self.per_row]
+
     def fields(self, pieces: int, segments: int, piece_strides: dict[int, int]) -> dict[str, Any]:
         """Those of LoopParams in csrc/common/loop.h."""
         messages = {node.payload for node in self.nodes if node.opcode == "require"}
+        places = {number: y.payload for number, y in self.outputs if is_scattered(y)}
+        messages |= {(each.message, IndexError) for each in places.values()}
         assert len(messages) <= 1, "a formula may have one requirement"
+        piece_strides = piece_strides | {number: each.stride for number, each in places.items()}
         divisors = {number: formula.payload for number, formula in self.sums}
         space = {
             "rows": self.rows,
@@ -120,6 +128,7 @@ class Space:
                 "strides": buffer.strides[::-1],
                 "piece_stride": piece_strides.get(number),
                 "divisor": divisors.get(number),
+                "places": places[number].size if number in places else None,
             }
             for number, buffer in enumerate(self.buffers)
         ]

@@ -1,35 +1,36 @@
-"""The gemm primitive: matrix products, on any strides."""
+"""The gemm primitive: matrix products, on any strides, alone or with formulas around them."""
 
 from __future__ import annotations
 
 import math
 
+from miniflow.base import dtypes
 from miniflow.primitives.elementwise import elementwise, reshaped
 from miniflow.primitives.formula.expr import constant, load
-from miniflow.primitives.gemm import cpu, cuda
-from miniflow.runtime.buffer import Buffer
+from miniflow.primitives.gemm import cpu, cuda, hopper, matvec
+from miniflow.primitives.gemm.product import Formulas, Product
 from miniflow.runtime.plan import Plan
 
 
-def gemm(
-    plan: Plan,
-    c: Buffer,
-    a: Buffer,
-    b: Buffer,
-    bias: Buffer | None = None,
-    addend: Buffer | None = None,
-) -> None:
-    """c = a @ b + bias + addend, where a and b broadcast to the batch axes of c.
+def gemm(plan: Plan, product: Product) -> None:
+    """a and b broadcast to the batch axes of c, which is contiguous but for gaps between its rows.
 
-    c is contiguous, but for any gaps between its rows. `bias` is a row. `addend` has the shape
-    and dtype of c, and may be c itself.
+    `addend` has the shape and dtype of c, and may be c itself.
     """
+    c, a, b, bias, addend, scale = product
     *batch, m, n = c.shape
     k = a.shape[-1]
     if not k:
         terms = [load(i, x.dtype) for i, x in enumerate((bias, addend)) if x]
         elementwise(plan, [sum(terms, constant(0, c.dtype))], [bias, addend], [c])
         return
+    if plan.is_cuda and (flat := product.flat()) and matvec.launch(plan, flat, Formulas()):
+        return
+    if scale and (plan.is_cuda or a.dtype is dtypes.float64):  # no other kernel reads int8
+        stored, b = b, plan.scratch(b.shape, a.dtype, b.meta.dense().strides)
+        weight = load(0, stored.dtype).cast(dtypes.compute_type(a.dtype)) * load(1, scale.dtype)
+        elementwise(plan, [weight], [stored, scale], [b])
+        scale = None
     count = math.prod(batch)
     if math.prod(b.shape[:-2]) == 1:  # one right-hand matrix serves all rows: a single product
         a, b = reshaped(plan, a, (1, count * m, k)), reshaped(plan, b, (1, k, n))
@@ -38,4 +39,14 @@ def gemm(
         b = reshaped(plan, b.expand((*batch, k, n)), (count, k, n))
     c = reshaped(plan, c, (*a.shape[:2], n))
     addend = addend and reshaped(plan, addend, c.shape)
-    (cuda if plan.is_cuda else cpu).launch(plan, c, a, b, bias, addend)
+    if plan.is_cuda:
+        cuda.launch(plan, c, a, b, bias, addend)
+    else:
+        cpu.launch(plan, Product(c, a, b, bias, addend, scale))
+
+
+def gemm_with_formulas(plan: Plan, product: Product, formulas: Formulas) -> bool:
+    """All in one kernel of our own. False, with no step added, if none of those can do it."""
+    flat = product.flat()
+    kernels = (matvec.launch, hopper.launch) if plan.is_cuda else (cpu.launch_with_formulas,)
+    return flat is not None and any(launch(plan, flat, formulas) for launch in kernels)

@@ -16,7 +16,7 @@ _LONG = 1024
 def launch(
     plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
 ) -> None:
-    """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a long one loses its end."""
+    """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a remainder goes apart."""
     (_, m, k), n = a.shape, b.shape[2]
     if a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
         _launch_cublaslt(plan, c, a, b, bias, addend)

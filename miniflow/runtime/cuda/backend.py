@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from miniflow.runtime.cuda import tuning
 from miniflow.runtime.cuda.capture import capture, enqueue_all, time_each
 from miniflow.runtime.cuda.context import CudaContext, current
 from miniflow.runtime.cuda.steps import CudaStep, Enqueue
@@ -34,12 +35,35 @@ class CudaBackend(CudaContext):
 
         return run
 
-    def replayer(self, plans: Sequence[BoundPlan], tune: bool = False) -> Callable[[], None]:
+    def _prepare_tuned(self, plans: Sequence[BoundPlan]) -> dict[Step, Enqueue]:
         prepared = self._prepare(step for bound in plans for step in bound.steps)
-        for bound in plans if tune else ():
+        for bound in plans:
             for step in bound.steps:
                 if isinstance(step, CudaStep):
                     prepared[step] = step.tuned(self, bound.arguments) or prepared[step]
+        return prepared
+
+    def quickest(self, plans: Sequence[BoundPlan]) -> list[BoundPlan]:
+        # Layers repeat, and so share their plans' steps. All kernels compile side by side.
+        races = {x.steps[0]: (x, x.rival) for x in plans if x.rival}
+        everything = [*plans, *(rival for _, rival in races.values())]
+        self.load(step.kernel for x in everything for step in x.steps if isinstance(step, CudaStep))
+        prepared = self._prepare_tuned([bound for pair in races.values() for bound in pair])
+
+        def run(bound: BoundPlan, stream: int) -> None:
+            for step in bound.steps:
+                prepared[step](stream, bound.arguments)
+
+        def winner(pair: tuple[BoundPlan, BoundPlan]) -> int:
+            key = [(step.name, step.kernel) for bound in pair for step in bound.steps]
+            return tuning.quickest(self, key, [functools.partial(run, x) for x in pair], repeats=3)
+
+        lost = {first for first, pair in races.items() if winner(pair)}
+        return [x.rival if x.rival and x.steps[0] in lost else x for x in plans]
+
+    def replayer(self, plans: Sequence[BoundPlan], tune: bool = False) -> Callable[[], None]:
+        steps = (step for bound in plans for step in bound.steps)
+        prepared = self._prepare_tuned(plans) if tune else self._prepare(steps)
 
         def as_graph(part: Sequence[BoundPlan]) -> Callable[[], None]:
             return capture(self, functools.partial(enqueue_all, self, part, prepared))

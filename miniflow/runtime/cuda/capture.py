@@ -13,7 +13,7 @@ from miniflow.runtime.cuda.steps import Enqueue
 
 if TYPE_CHECKING:
     from miniflow.runtime.cuda.context import CudaContext
-    from miniflow.runtime.plan import BoundPlan, Step
+    from miniflow.runtime.plan import Arguments, BoundPlan, Step
 
 
 def capture(context: CudaContext, record: Callable[[int], None]) -> Callable[[], None]:
@@ -46,27 +46,41 @@ def enqueue_all(
     prepared: Mapping[Step, Enqueue],
     main: int,
 ) -> None:
-    """Enqueue in order, with the plans that may overlap on a second stream."""
+    """Enqueue in order, with the plans that may overlap on a second stream.
+
+    A kernel may start early only behind a step of its own stream.
+    """
     with _stream(context) as side, _events(2 * len(plans)) as unused:
 
         def mark(stream: int) -> Any:
             check(cu.cuEventRecord(event := unused.pop(), stream))
             return event
 
-        context.side_streams.add(side)
+        def wait(stream: int, event: Any) -> None:
+            check(cu.cuStreamWaitEvent(stream, event, 0))
+            context.early_streams.discard(stream)
+
+        def enqueue(stream: int, steps: Sequence[Step], arguments: Arguments) -> None:
+            for step in steps:
+                prepared[step](stream, arguments)
+                if stream == main:
+                    context.early_streams.add(main)
+
         joins: dict[int, Any] = {}
-        for position, bound in enumerate(plans):
-            if position in joins:
-                check(cu.cuStreamWaitEvent(main, joins.pop(position), 0))
-            fork = bound.first_overlapping if bound.overlaps else len(bound.steps)
-            for step in bound.steps[:fork]:
-                prepared[step](main, bound.arguments)
-            if bound.overlaps:
-                check(cu.cuStreamWaitEvent(side, mark(main), 0))
-                for step in bound.steps[fork:]:
-                    prepared[step](side, bound.arguments)
-                joins[position + bound.overlaps] = mark(side)
-        context.side_streams.remove(side)
+        context.side_streams.add(side)
+        try:
+            for position, bound in enumerate(plans):
+                if position in joins:
+                    wait(main, joins.pop(position))
+                fork = bound.first_overlapping if bound.overlaps else len(bound.steps)
+                enqueue(main, bound.steps[:fork], bound.arguments)
+                if bound.steps[fork:]:
+                    wait(side, mark(main))
+                    enqueue(side, bound.steps[fork:], bound.arguments)
+                    joins[position + bound.overlaps] = mark(side)
+        finally:
+            context.side_streams.remove(side)
+            context.early_streams.discard(main)
         for event in joins.values():  # a step that no graph can hold comes before their readers
             check(cu.cuStreamWaitEvent(main, event, 0))
 

@@ -12,7 +12,7 @@ from typing import Any
 from miniflow.runtime.cuda.allocator import Allocator
 from miniflow.runtime.cuda.driver import check, cu
 from miniflow.runtime.cuda.kernel import Kernel
-from miniflow.runtime.cuda.nvrtc import compile_kernel
+from miniflow.runtime.cuda.nvrtc import WAITS, compile_kernel
 from miniflow.runtime.faults import reported_error
 from miniflow.runtime.plan import Gpu
 
@@ -44,6 +44,8 @@ class CudaContext:
         self.activate()
         self.stream = self.new_stream()
         self.side_streams: set[int] = set()  # whose work may run at the same time as `stream`'s
+        self.early_streams: set[int] = set()  # whose next kernel may start early, if it waits
+        self.waiting_kernels: set[Kernel] = set()
         self.allocator = Allocator(f"cuda:{index}", self.activate)
         self.allocate = self.allocator.allocate
         self._functions: dict[Kernel, Any] = {}
@@ -87,6 +89,8 @@ class CudaContext:
             for kernel, binary in zip(missing, binaries):
                 module = check(cu.cuModuleLoadData(binary.cubin))
                 self._functions[kernel] = check(cu.cuModuleGetFunction(module, binary.symbol))
+                if binary.entry == WAITS:
+                    self.waiting_kernels.add(kernel)
 
     def function(self, kernel: Kernel, shared_bytes: int = 0) -> Any:
         """A kernel's handle, allowed at least `shared_bytes` of dynamic shared memory."""

@@ -17,7 +17,7 @@ import numpy as np
 from miniflow.base import dtypes
 from miniflow.base.meta import ALIGNMENT, Meta
 from miniflow.runtime.buffer import Buffer
-from miniflow.runtime.cuda import disk_cache
+from miniflow.runtime.cuda import tuning
 from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 
 if TYPE_CHECKING:
@@ -67,29 +67,18 @@ class GemmStep(CudaStep):
         if problem.quickest is None:
             version = _library(context)[0].get_version()
             layouts = [(m.shape, m.strides, m.dtype, m.aligned) for m in self._key[:3]]
-            path = disk_cache.cached_path(
-                context.name, version, layouts, self._key[3:], problem.choices, WORKSPACE_BYTES
-            )
-            if (known := disk_cache.read_cached(path)) is None:
-                known = bytes([self._race(context, arguments, problem.choices)])
-                disk_cache.write_cached(path, known)
-            problem.quickest = known[0]
+            key = version, layouts, self._key[3:], WORKSPACE_BYTES
+            ways = [
+                functools.partial(self._run, context, choice, arguments)
+                for choice in range(problem.choices)
+            ]
+            c, a = self._key[:2]
+            repeats = min(max(1, 10**11 // (c.numel * a.shape[2])), 8)
+            problem.quickest = tuning.quickest(context, key, ways, repeats)
         return self._enqueuer(context, problem.quickest)
 
-    def _race(self, context: CudaContext, arguments: Arguments, choices: int) -> int:
-        from miniflow.runtime.cuda.capture import time_each
-
-        c, a = self._key[:2]
-        repeats = min(max(1, 10**11 // (c.numel * a.shape[2])), 8)
-
-        def run(choice: int, stream: int) -> None:
-            for _ in range(repeats):
-                self._enqueuer(context, choice)(stream, arguments)
-
-        times = time_each(context, [functools.partial(run, i) for i in range(choices)] * 3)
-        best = [min(times[choices + i :: choices]) for i in range(choices)]  # the first round warms
-        best[0] *= 0.97  # noise must not unseat the library's own choice
-        return best.index(min(best))
+    def _run(self, context: CudaContext, choice: int, arguments: Arguments, stream: int) -> None:
+        self._enqueuer(context, choice)(stream, arguments)
 
 
 @functools.cache

@@ -12,9 +12,12 @@ from miniflow.runtime.cuda.disk_cache import cached_path, read_cached, write_cac
 from miniflow.runtime.cuda.kernel import Kernel
 from miniflow.runtime.params import sources
 
+WAITS = b"griddepcontrol.wait"
+
 
 class Binary(NamedTuple):
     symbol: bytes  # the kernel's mangled name
+    entry: bytes  # WAITS if it calls enter_kernel, and so may start before the kernel before ends
     cubin: bytes
 
 
@@ -23,11 +26,11 @@ def compile_kernel(kernel: Kernel, capability: int) -> Binary:
     target = "sm_90a" if capability == 90 else f"sm_{capability}"
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
     headers = {name: sources()[name] for name in sorted(_included_by(kernel.source))}
-    path = cached_path(kernel, headers, options, nvrtc.nvrtcVersion()[1:])
+    path = cached_path(Binary._fields, kernel, headers, options, nvrtc.nvrtcVersion()[1:])
     if (data := read_cached(path)) is None:
         data = b"\0".join(_compile(kernel, headers, options))
         write_cached(path, data)
-    return Binary(*data.split(b"\0", 1))
+    return Binary(*data.split(b"\0", 2))
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,7 +52,10 @@ def _compile(kernel: Kernel, headers: dict[str, str], options: list[str]) -> Bin
             raise RuntimeError(f"NVRTC could not compile {kernel.name}:\n{log[:-1].decode()}")
         cubin = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
         _check(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Binary(_check(nvrtc.nvrtcGetLoweredName(program, name)), cubin)
+        ptx = bytes(_check(nvrtc.nvrtcGetPTXSize(program)))
+        _check(nvrtc.nvrtcGetPTX(program, ptx))
+        symbol = _check(nvrtc.nvrtcGetLoweredName(program, name))
+        return Binary(symbol, WAITS * (WAITS in ptx), cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from miniflow.runtime import _native
 from miniflow.runtime.cuda.kernel import Kernel
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # Enqueues one step, given a stream and the plan's arguments.
 Enqueue: TypeAlias = Callable[[int, Arguments], None]
+
+_FEW_THREADS = 1 << 15
 
 
 class CudaStep(Step):
@@ -48,21 +51,46 @@ class KernelStep(CudaStep):
         self.name, self.kernel, self.params = kernel.name, kernel, params
         self.grid, self.block = three_axes(grid), three_axes(block)
         self.shared_bytes, self.is_empty = shared_bytes, not all(self.grid)
+        # A large kernel that starts early only takes room from the one before it.
+        self.starts_early = math.prod(self.grid + self.block) <= _FEW_THREADS
 
-    def prepare(self, context: CudaContext) -> Enqueue:
+    def launcher(self, context: CudaContext) -> Callable[[int, int], None]:
+        """It takes a stream, and the address of an array that points to the kernel's arguments."""
         from miniflow.runtime.cuda.driver import check, cu
 
         function = context.function(self.kernel, self.shared_bytes)
         shape = (function, *self.grid, *self.block, self.shared_bytes)
-        encoded = self.params.encode(0, {ERROR_SLOT: context.error_word})
-        launch, pack = cu.cuLaunchKernel, _native.pack
+        may_start_early = self.starts_early and self.kernel in context.waiting_kernels
+        early = context.early_streams if may_start_early else ()
+        launch_in_turn = cu.cuLaunchKernel
 
-        def enqueue(stream: int, arguments: Arguments) -> None:
-            result = launch(*shape, stream, pack(encoded, *arguments), 0)
+        def launch(stream: int, pointers: int) -> None:
+            if stream in early:
+                result = cu.cuLaunchKernelEx(self._early_start(stream), function, pointers, 0)
+            else:
+                result = launch_in_turn(*shape, stream, pointers, 0)
             if result[0]:
                 check(result)
 
-        return enqueue
+        return launch
+
+    def _early_start(self, stream: int) -> Any:
+        """The settings of a programmatic dependent launch. See enter_kernel in kernel.cuh."""
+        from miniflow.runtime.cuda.driver import cu
+
+        config, attribute = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.block
+        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
+
+    def prepare(self, context: CudaContext) -> Enqueue:
+        launch, pack = self.launcher(context), _native.pack
+        encoded = self.params.encode(0, {ERROR_SLOT: context.error_word})
+        return lambda stream, arguments: launch(stream, pack(encoded, *arguments))
 
 
 def three_axes(sizes: int | tuple[int, ...]) -> tuple[int, ...]:

@@ -22,11 +22,15 @@ _MAP_BYTES = 128
 _BOX = 64  # rows and columns that one copy moves
 
 
-def can_be_mapped(x: Buffer) -> bool:
-    """Whether TMA can read and write x."""
+def can_be_read(x: Buffer) -> bool:
+    """Whether TMA can read x."""
     fits = x.meta.numel > 0 and x.meta.nbytes < 2**40 and max(x.shape) < 2**31
-    whole_chunks = x.dtype.itemsize == 2 and x.rows_aligned and x.shape[-1] % 8 == 0
-    return fits and whole_chunks and not x.meta.has_repeats
+    return fits and x.dtype.itemsize == 2 and x.rows_aligned and not x.meta.has_repeats
+
+
+def can_be_mapped(x: Buffer) -> bool:
+    """Whether it can also write x."""
+    return can_be_read(x) and x.shape[-1] % 8 == 0
 
 
 class TensorMapStep(KernelStep):
@@ -47,10 +51,7 @@ class TensorMapStep(KernelStep):
         self.mapped = mapped
 
     def prepare(self, context: CudaContext) -> Enqueue:
-        from miniflow.runtime.cuda.driver import check, cu
-
-        function = context.function(self.kernel, self.shared_bytes)
-        shape = (function, *self.grid, *self.block, self.shared_bytes)
+        launch = self.launcher(context)
         encoded = self.params.encode(0, {ERROR_SLOT: context.error_word})
         # A map holds an address. The allocator hands out the same few, so their maps are kept.
         encoders = [(x.slot, functools.lru_cache(256)(_encoder(x))) for x in self.mapped]
@@ -63,7 +64,7 @@ class TensorMapStep(KernelStep):
             params = ctypes.c_void_p.from_address(_native.pack(encoded, *arguments))
             counter = ctypes.c_void_p(context.task_counter(stream))
             pointers = pointers_type(params, ctypes.addressof(maps), ctypes.addressof(counter))
-            check(cu.cuLaunchKernel(*shape, stream, ctypes.addressof(pointers), 0))
+            launch(stream, ctypes.addressof(pointers))
 
         return enqueue
 

@@ -34,6 +34,8 @@ def biased_and_dropped(draw):
 
 def glu(draw):
     *rows, inputs, outputs = (max(size, 1) for size in draw.shape(draw.integer(3, 4)))
+    if draw.number % 5 == 4:  # large enough for the gate to run inside the product
+        rows, inputs, outputs = (3, 23), 40, 144
     separate, with_bias = draw.flag(), draw.flag()
     outputs *= 1 if separate else 2
     w, v = (draw.values((outputs, inputs)) / np.sqrt(inputs) for _ in range(2))
@@ -45,9 +47,20 @@ def glu(draw):
 
 def matmul_bias(draw):
     *rows, inputs, outputs = draw.shape(draw.integer(2, 4))
+    if draw.number % 4 == 3:
+        rows, inputs, outputs = (3, 23), 8, 144
     operands = [draw.values(shape) for shape in ((*rows, inputs), (outputs, inputs), (outputs,))]
     addend = draw.choice(None, *[draw.values((*rows, outputs))] * 2)
     return [*operands, addend, {"alpha": draw.choice(1.0, 0.7), "beta": draw.choice(1.0, -1.5)}]
+
+
+def int8_linear(draw):
+    *rows, inputs, outputs = draw.shape(draw.integer(2, 4))
+    if draw.number % 2:  # the kernels for a few rows read 16 weights at once
+        rows, inputs = (draw.integer(1, 10),), 16 * draw.integer(1, 9)
+    weight = (draw.indices((outputs, inputs), 256) - 128).astype(np.int8)
+    scale = draw.values((outputs,), 0.5, 2) / (128 * np.sqrt(max(inputs, 1)))
+    return [draw.values((*rows, inputs)), weight, scale, draw.choice(None, draw.values((outputs,)))]
 
 
 def masked(draw):
@@ -74,5 +87,6 @@ fused("fused_bias_add_gelu", biased, draws=6, roundings=2)
 fused("fused_bias_add_dropout", biased_and_dropped)
 fused("fused_glu", glu, draws=12, roundings=4)
 fused("fused_matmul_bias", matmul_bias, draws=8)
+fused("fused_int8_linear", int8_linear, draws=10, roundings=2)
 fused("fused_scale_mask_softmax", masked, draws=8)
 fused("fused_scale_tril_softmax_mask_scale", triangular, draws=8)

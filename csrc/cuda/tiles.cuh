@@ -1,5 +1,5 @@
-// Where attention's data lives: matrices in global memory, tiles in shared memory, and fragments in
-// registers. Also the copies between them.
+// Where the data of a product lives: matrices in global memory, tiles in shared memory, and
+// fragments in registers. Also the copies between them.
 #pragma once
 #include "cuda/kernel.cuh"
 

@@ -1,0 +1,143 @@
+// The forward pass where there is so little to do that only its latency counts, as in decoding one
+// sequence. A block takes one query of one head. Its teams of lanes each take a few keys at a time,
+// straight from global memory, and their softmaxes are merged at the end.
+#include "cuda/attention/splits.cuh"
+#include "cuda/rowwise.cuh"
+
+constexpr int kSingleQueryThreads = 256;
+
+// The sequence that a row of q belongs to, or -1. Every sequence is checked on the way.
+MF_INLINE int sequence_with(const AttentionParams& p, int row) {
+  int found = -1;
+  for (int batch = lane(); batch < p.batch; batch += kWarp) {
+    const AttentionSequence s = sequence_of(p, batch);
+    if (s.first_query <= row && row < s.first_query + s.queries) found = batch;
+  }
+  return __reduce_max_sync(kAllLanes, found);
+}
+
+// A weighted sum of values, with the weights' total, both relative to the exponent `top`.
+template <class Scoring, int N>
+struct Partial {
+  float top = -math::infinity<float>(), total = 0, sums[N] = {};
+
+  // What to subtract from an exponent.
+  MF_INLINE float shift() const { return top == -math::infinity<float>() ? 0 : top; }
+
+  MF_INLINE void raise_to(float higher) {
+    const float before = top;
+    top = higher;
+    const float correction = Scoring::exp(before - shift());
+    total *= correction;
+    multiply(sums, correction);
+  }
+};
+
+// A boolean mask comes as p.bias, and is read as it is.
+template <class Scoring, int COLUMNS, bool SPLIT>
+__global__ void __launch_bounds__(kSingleQueryThreads)
+    attend_single_queries(MF_PARAMS(FlashParams) params) {
+  using T = typename Scoring::T;
+  constexpr int N = kChunk<T>, kLanes = COLUMNS / N, kTeams = kSingleQueryThreads / kLanes;
+  constexpr int kInFlight = 8, kWarps = kSingleQueryThreads / kWarp;
+  const float kNothing = -math::infinity<float>();
+  const AttentionParams& p = params.attention;
+  const u32 heads = p.heads, rows = p.query_rows, head = blockIdx.x % heads;
+  const u32 row = blockIdx.x / heads % rows, outer = blockIdx.x / heads / rows;
+  const int key_head = head / group_size(p), team = threadIdx.x / kLanes;
+  const int warp = threadIdx.x / kWarp, column = threadIdx.x % kLanes * N;
+  const auto address = [&](const AttentionTensor& x, int row, int head) {
+    return static_cast<T*>(x.data) + offset_of(x, outer, row, head);
+  };
+
+  enter_kernel([&] {  // the cache has left the L2 since the last token; a wrong guess does no harm
+    const int first = p.key_starts ? p.key_starts[min(row, u32(p.batch) - 1)] : 0;
+    MF_FOR_EACH(i, (SPLIT ? 0 : 2)) {
+      const u32 guess = first + min(i * kSingleQueryThreads + threadIdx.x, u32(p.keys) - 1);
+      const int key = min(guess, u32(p.key_rows) - 1);
+      for (int at = 0; at < p.head_size; at += 128 / sizeof(T)) {
+        prefetch(address(p.k, key, key_head) + at);
+        if (at < p.value_size) prefetch(address(p.v, key, key_head) + at);
+      }
+    }
+  });
+
+  Loaded<T, N> q;
+  q.clear();
+  if (column < p.head_size) q.load(address(p.q, row, head) + column);
+  const Scoring scoring(p);
+  const int batch = p.query_starts ? sequence_with(p, row) : outer;
+  const Sequence s(batch < 0 ? AttentionSequence{} : sequence_of(p, batch), outer);
+  const int query = row - s.first_query;
+  Span keys = s.band<false>().met_by(query, 1);
+  if constexpr (SPLIT) {
+    const int share = steps_over(keys.end - keys.first, gridDim.y);
+    keys.first += blockIdx.y * share, keys.end = min(keys.end, keys.first + share);
+  }
+  const bool* mask = static_cast<const bool*>(p.bias.data) + offset_of(p.bias, batch, query, head);
+
+  Partial<Scoring, N> own;
+  MF_NO_UNROLL
+  for (int first = keys.first; first + warp * kWarp / kLanes < keys.end;
+       first += kInFlight * kTeams) {
+    Loaded<T, N> k[kInFlight], v[kInFlight];
+    bool is_seen[kInFlight];
+    MF_FOR_EACH(i, kInFlight) {
+      const int key = first + i * kTeams + team;
+      is_seen[i] = key < keys.end && (!Scoring::kMasked || mask[key * p.bias.column_stride]);
+      k[i].clear(), v[i].clear();
+      if (!is_seen[i]) continue;
+      if (column < p.head_size) k[i].load(address(p.k, s.first_key + key, key_head) + column);
+      if (column < p.value_size) v[i].load(address(p.v, s.first_key + key, key_head) + column);
+    }
+    float scores[kInFlight] = {}, top = own.top;
+    MF_FOR_EACH(i, kInFlight) {
+      MF_FOR_EACH(j, N) scores[i] += q[j] * k[i][j];
+      scores[i] = warp_reduce<kLanes>(scores[i], Sum());
+    }
+    const float factor = scoring.apply_cap(scores) * Scoring::kUnit;
+    MF_FOR_EACH(i, kInFlight) {
+      scores[i] = is_seen[i] ? scores[i] * factor : kNothing;
+      top = fmax(top, scores[i]);
+    }
+    own.raise_to(top);
+    MF_FOR_EACH(i, kInFlight) {
+      const float weight = Scoring::exp(scores[i] - own.shift());
+      own.total += weight;
+      MF_FOR_EACH(j, N) own.sums[j] += weight * v[i][j];
+    }
+  }
+
+  // First the teams of a warp merge, and then a thread for each column merges the warps.
+  __shared__ float tops[kWarps], totals[kWarps], sums[kWarps][COLUMNS];
+  own.raise_to(warp_reduce(own.top, [](float a, float b) { return fmax(a, b); }));
+  MF_UNROLL
+  for (int distance = kLanes; distance < kWarp; distance *= 2) {
+    own.total += __shfl_xor_sync(kAllLanes, own.total, distance);
+    MF_FOR_EACH(j, N) own.sums[j] += __shfl_xor_sync(kAllLanes, own.sums[j], distance);
+  }
+  if (lane() == 0) tops[warp] = own.top, totals[warp] = own.total;
+  if (lane() < kLanes) MF_FOR_EACH(j, N) sums[warp][column + j] = own.sums[j];
+  __syncthreads();
+  if (threadIdx.x >= p.value_size) return;
+
+  Partial<Scoring, 1> all;
+  const bool with_sink = p.sinks.data && blockIdx.y == 0 && batch >= 0 && s.queries;
+  const float sink = all.top = with_sink ? scoring.sink(s, head, query) : kNothing;
+  MF_FOR_EACH(i, kWarps) all.top = fmax(all.top, tops[i]);
+  all.total = Scoring::exp(sink - all.shift());
+  MF_FOR_EACH(i, kWarps) {
+    const float weight = Scoring::exp(tops[i] - all.shift());
+    all.total += weight * totals[i], all.sums[0] += weight * sums[i][threadIdx.x];
+  }
+  const float result = all.total == 0 ? 0 : Scoring::divide(all.sums[0], all.total);
+  float* lse = static_cast<float*>(p.lse.data) + offset_of(p.lse, outer, row, head);
+  if constexpr (SPLIT) {
+    const i64 number = blockIdx.y * params.results + blockIdx.x;
+    static_cast<float*>(params.split_out.data)[number * p.value_size + threadIdx.x] = result;
+    lse = static_cast<float*>(params.split_lse.data) + number;
+  } else {
+    address(p.out, row, head)[threadIdx.x * p.out.column_stride] = convert<T>(result);
+  }
+  if (threadIdx.x == 0) OnlineSoftmax<Scoring>::write_lse(lse, all.top, all.total);
+}
