@@ -13,6 +13,7 @@ COMMANDS = {
     "ops": ["benchmarks/ops.py"],
     "masks": ["benchmarks/masks.py"],
     "decoding": ["benchmarks/decoding.py"],
+    "finetuning": ["benchmarks/finetuning.py"],
     "loader": ["-m", "benchmarks.loader"],
     "ranks": ["-m", "benchmarks.ranks"],
 }

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from miniflow.cli.chat import chat
 from miniflow.cli.generate import generate
 from miniflow.cli.ops import list_ops
 from miniflow.cli.options import make_parser
@@ -15,6 +16,7 @@ from miniflow.cli.train import train
 
 __all__ = ["main"]
 
+_COMMANDS = {"train": train, "generate": generate, "chat": chat, "ops": list_ops}
 # What bad files, options and machines raise. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
 
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack some characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return {"train": train, "generate": generate, "ops": list_ops}[args.command](args)
+        return _COMMANDS[args.command](args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `miniflow generate ... | head`

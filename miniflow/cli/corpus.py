@@ -18,17 +18,24 @@ from tqdm import tqdm
 
 import miniflow as flow
 from miniflow import Tensor
-from miniflow.cli.text import find_files, read_pieces
-from miniflow.models.files import FileError, find_folder, replacing
+from miniflow.cli.text import find_files, is_json_lines, read_pieces
+from miniflow.models.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    FileError,
+    Settings,
+    find_folder,
+    read_json,
+    replacing,
+)
 from miniflow.models.tokenizer import (
-    MAIN_FILE,
-    SIDE_FILES,
     CharTokenizer,
     Tokenizer,
     code_points,
     read_tokenizer,
     train_bpe,
 )
+from miniflow.models.tokenizer_files import MAIN_FILE, TOKENIZER_FILES
 
 IGNORED = -100  # the target that cross_entropy skips
 _MOST_VALIDATION_TOKENS = 1 << 20
@@ -41,8 +48,22 @@ _STEPS_AT_ONCE = 16  # whose batches go to the device in one copy
 class Text:
     """Reads the text once, to check it and to learn its size, characters and digest."""
 
-    def __init__(self, paths: list[str], encoding: str | None, run_folder: Path) -> None:
-        self._files, self._encoding = find_files(paths, skip=run_folder), encoding
+    def __init__(
+        self,
+        paths: list[str],
+        encoding: str | None,
+        run_folder: Path,
+        field: str | None = None,
+        follows_links: bool = True,
+    ) -> None:
+        self._files = find_files(paths, run_folder, follows_links)
+        self._encoding, self._field = encoding, field
+        if field is None and (path := next(filter(is_json_lines, self._files), None)):
+            ways = "--text-field KEY trains on one field, and --chat on conversations"
+            print(
+                f"miniflow: note: {path} is read as plain text, JSON and all; {ways}",
+                file=sys.stderr,
+            )
         self.name = ", ".join(paths) or "pydoc_data.topics"
         seen, digest, self.length = np.zeros(sys.maxunicode + 1, bool), hashlib.sha256(), 0
         for piece in self.pieces("reading"):
@@ -54,7 +75,7 @@ class Text:
 
     def pieces(self, activity: str) -> Iterator[str]:
         with tqdm(desc=activity, unit=" chars", unit_scale=True, delay=2, leave=False) as bar:
-            for piece in read_pieces(self._files, self._encoding):
+            for piece in read_pieces(self._files, self._encoding, self._field):
                 yield piece
                 bar.update(len(piece))
 
@@ -66,9 +87,25 @@ def make_tokenizer(name: str, vocab_size: int | None, text: Text) -> Tokenizer:
         stride = max(1, math.ceil(text.length / _BPE_SAMPLE))
         sample = itertools.islice(text.pieces("learning tokens"), 0, None, stride)
         return train_bpe(sample, vocab_size or 4096)
-    if tokenizer := read_tokenizer(find_folder(name, MAIN_FILE, *SIDE_FILES)):
+    if tokenizer := read_tokenizer(find_folder(name, CONFIG, *TOKENIZER_FILES)):
         return tokenizer
-    raise FileError(f"{name}: has no {MAIN_FILE}")
+    raise FileError(f"{name}: has no {MAIN_FILE}, nor vocab.json and merges.txt")
+
+
+def special_tokens(name: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The start and end tokens of a borrowed tokenizer, which it or else its model names."""
+    folder = find_folder(name, CONFIG, GENERATION_CONFIG)
+    paths = filter(Path.exists, (folder / GENERATION_CONFIG, folder / CONFIG))
+    files, size = [Settings(read_json(path), path) for path in paths], tokenizer.vocab_size
+
+    def ids(key: str) -> tuple[int, ...]:
+        named = [
+            tokenizer.named_token(key),
+            *(i for s in files for i in s.tokens(f"{key}_id", None)),
+        ]
+        return tuple(dict.fromkeys(i for i in named if i is not None and 0 <= i < size))
+
+    return {"start_token": next(iter(ids("bos_token")), None), "end_tokens": ids("eos_token")}
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
@@ -104,10 +141,8 @@ class Corpus:
     """The last tenth of the tokens is for validation, and the rest for training."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], context: int, name: str) -> None:
-        self.count, self.context = (
-            (path.stat().st_size - _CHECKSUM_BYTES) // dtype.itemsize,
-            context,
-        )
+        self.path, self.context, self.mean_length = path, context, context
+        self.count = (path.stat().st_size - _CHECKSUM_BYTES) // dtype.itemsize
         held_out = min(math.ceil(self.count / 10), _MOST_VALIDATION_TOKENS)
         if min(held_out, self.count - held_out) <= context:
             needed = max(10 * context + 1, context + 1 + held_out)

@@ -8,7 +8,8 @@ import math
 import os
 from typing import Any
 
-from miniflow.cli.options import DEFAULT_SEED
+from miniflow.cli.options import DEFAULT_SEED, OPTIMIZERS
+from miniflow.models.files import from_fields
 
 # nanoGPT's recipes for Tiny Shakespeare.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -18,14 +19,20 @@ PRESETS: dict[str, dict[str, Any]] = {
 PRESETS["nano"] |= {"dropout": 0.0, "steps": 2000}
 PRESETS["baby"] |= {"dropout": 0.2, "steps": 5000}
 _FINE_TUNING: dict[str, Any] = {"batch_size": 4, "steps": 200, "lr": 1e-4, "eval_every": 50}
+_LORA_RATE = 1e-3  # adapters start from zero, and need larger steps than whole weights
 _SET_BY_THE_MODEL = "preset arch layers heads kv_heads width tokenizer vocab_size".split()  # noqa: SIM905
+_VOCAB_SIZES = range(256, 2**22 + 1)  # the trainer of BPE allocates for all of them at once
 # The text's content is compared, and not its path.
-_FREE_ON_RESUMING = ("text", "encoding", "steps", "mode", "eval_every", "save_every")
+_FREE_ON_RESUMING = ("text", "chat", "encoding", "steps", "mode", "eval_every", "save_every")
 
 
 @dataclasses.dataclass(kw_only=True)
 class Recipe:
     text: list[str] = dataclasses.field(default_factory=list)
+    text_field: str | None = None
+    follows_links: bool = True  # into folders; a run from before that keeps its text
+    chat: list[str] = dataclasses.field(default_factory=list)
+    date: str = ""  # on which the run began, for chat templates that show it
     encoding: str | None = None
     tokenizer: str = "char"
     vocab_size: int | None = None
@@ -39,10 +46,12 @@ class Recipe:
     width: int = 0
     context: int = 0  # 0 until the pretrained model is known
     dropout: float | None = None  # None keeps a pretrained model's own
+    lora: int | None = None
 
     steps: int
     batch_size: int
     accumulate: int = 1
+    optimizer: str = "adamw"
     lr: float = 1e-3
     precision: str
     seed: int = DEFAULT_SEED
@@ -58,7 +67,15 @@ class Recipe:
         progress = (step - warmup) / (self.steps - warmup)
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
 
-    def check_shares(self, ranks: int) -> None:
+    def check(self, ranks: int) -> None:
+        if self.chat and (self.text or self.text_field is not None):
+            raise ValueError("a run has --chat or --text, and this one would have both")
+        if self.text_field is not None and not self.text:
+            raise ValueError("--text-field goes with --text")
+        if self.chat and self.pretrained is None and self.tokenizer in ("char", "bpe"):
+            raise ValueError("--chat needs a chat template, which comes with --from MODEL")
+        if self.lora and self.pretrained is None:
+            raise ValueError("--lora adapts a pretrained model, so it goes with --from MODEL")
         if self.batch_size % ranks:
             raise ValueError(
                 f"--batch-size {self.batch_size}: {ranks} ranks cannot share it evenly"
@@ -66,7 +83,8 @@ class Recipe:
 
     def stored(self) -> dict[str, Any]:
         """For a checkpoint, which may be resumed from another working directory."""
-        return dataclasses.asdict(self) | {"text": [os.path.abspath(path) for path in self.text]}
+        paths = {name: [*map(os.path.abspath, getattr(self, name))] for name in ("text", "chat")}
+        return dataclasses.asdict(self) | paths
 
 
 def new_recipe(args: argparse.Namespace, device: str) -> Recipe:
@@ -75,17 +93,27 @@ def new_recipe(args: argparse.Namespace, device: str) -> Recipe:
     if args.pretrained is not None:
         if clashes := [_flag(name) for name in _SET_BY_THE_MODEL if name in given]:
             raise ValueError(f"--from brings its own model and tokenizer: drop {' '.join(clashes)}")
-        return Recipe(**defaults | _FINE_TUNING | given)
-    if args.vocab_size is not None and (args.tokenizer != "bpe" or args.vocab_size < 256):
-        raise ValueError("--vocab-size goes with --tokenizer bpe, and is at least 256")
+        rate: dict[str, Any] = {"lr": _LORA_RATE} if args.lora else {}
+        return Recipe(**defaults | _FINE_TUNING | rate | given)
+    if args.vocab_size and (args.tokenizer != "bpe" or args.vocab_size not in _VOCAB_SIZES):
+        sizes = f"from {_VOCAB_SIZES[0]} to {_VOCAB_SIZES[-1]}"
+        raise ValueError(f"--vocab-size goes with --tokenizer bpe, and is {sizes}")
     defaults["preset"] = preset = args.preset or ("baby" if device == "cuda" else "nano")
     recipe = Recipe(**defaults | PRESETS[preset] | given)
     recipe.kv_heads = recipe.kv_heads or recipe.heads
     return recipe
 
 
-def resumed_recipe(args: argparse.Namespace, stored: dict[str, Any]) -> Recipe:
-    given = _given(args)
+def stored_recipe(stored: dict[str, Any]) -> Recipe:
+    recipe = from_fields(Recipe, {"follows_links": False} | stored)
+    counts = (recipe.steps, recipe.batch_size, recipe.accumulate, recipe.eval_every, recipe.context)
+    if min(counts) < 1 or recipe.optimizer not in OPTIMIZERS:
+        raise ValueError("its recipe has a setting that no flag allows")
+    return recipe
+
+
+def resumed_recipe(args: argparse.Namespace, before: Recipe) -> Recipe:
+    given, stored = _given(args), dataclasses.asdict(before)
     changes = [
         f"{_flag(name)} {value} (it has {'none' if stored[name] is None else stored[name]})"
         for name, value in given.items()
@@ -97,7 +125,7 @@ def resumed_recipe(args: argparse.Namespace, stored: dict[str, Any]) -> Recipe:
 
 
 def _given(args: argparse.Namespace) -> dict[str, Any]:
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Recipe)}
     return {name: value for name, value in values.items() if value is not None}
 
 

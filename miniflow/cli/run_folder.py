@@ -7,19 +7,20 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from miniflow.models.files import FileError, write_text
-from miniflow.models.pretrained import CONFIG, GENERATION_CONFIG
+from miniflow.models.export import ADAPTER, ADAPTER_FILES, STAGING
+from miniflow.models.files import CONFIG, GENERATION_CONFIG, FileError, replacing, write_text
 from miniflow.models.snapshot import CHECKPOINT
-from miniflow.models.tokenizer import MAIN_FILE, SIDE_FILES, Tokenizer
-from miniflow.models.weights import SINGLE
+from miniflow.models.tokenizer import Tokenizer
+from miniflow.models.tokenizer_files import MAIN_FILE, SIDE_FILES
+from miniflow.models.weights import INDEX, SINGLE
 
-METRICS, PLOT = "metrics.jsonl", "loss.png"
-# The config goes first: while it is there, the folder counts as a whole exported model.
-_RESULTS = (CONFIG, SINGLE, GENERATION_CONFIG, MAIN_FILE, *SIDE_FILES, PLOT)
+METRICS, PLOT, REPORT = "metrics.jsonl", "loss.png", "graph.html"
+_RESULTS = (CONFIG, SINGLE, INDEX, GENERATION_CONFIG, MAIN_FILE, *SIDE_FILES, *ADAPTER_FILES, PLOT)
 # What a kill leaves of a save: flow.save's temporary file, and the safetensors package's own.
 _HALF_WRITTEN = (f".{CHECKPOINT}.*.tmp", f".{SINGLE}.*.tmp", ".tmp" + "[0-9A-Za-z]" * 6)
 _DEFAULT_PARENT = Path("runs")
@@ -75,16 +76,31 @@ def tokens_name(text_digest: str, tokenizer: Tokenizer) -> str:
     return f"tokens-{digest[:16]}.bin"
 
 
-def drop_tokens_but(kept: Path) -> None:
-    for path in kept.parent.glob(f"tokens-{'[0-9a-f]' * 16}.bin"):
+def earlier_run(folder: Path, has_own_report: bool) -> list[Path]:
+    """The records of the run that --overwrite replaces. They stay until there is a checkpoint."""
+    names = (CHECKPOINT, METRICS, PLOT, *[REPORT] * (not has_own_report))
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def drop_tokens_but(folder: Path, kept: Path | None) -> None:
+    for path in folder.glob(f"tokens-{'[0-9a-f]' * 16}.bin"):
         if path != kept:
             path.unlink()
 
 
+def drop_adapter(folder: Path) -> None:
+    """An earlier run's adapter goes once its merged model has been replaced."""
+    for name in ADAPTER_FILES:
+        if (folder / name).exists():
+            (folder / name).unlink()
+    with contextlib.suppress(OSError):  # it is not there, or holds files of the user's
+        (folder / ADAPTER).rmdir()
+
+
 def rewind(folder: Path, metrics: Metrics) -> None:
-    """Remove what is newer than the checkpoint, or is about to go out of date."""
-    for name in _RESULTS:
-        (folder / name).unlink(missing_ok=True)
+    """Remove what is newer than the checkpoint. An exported model stays until the next one."""
+    for path in folder.glob(f"{STAGING}*"):
+        shutil.rmtree(path)
     for pattern in _HALF_WRITTEN:
         for path in filter(Path.is_file, folder.glob(pattern)):
             path.unlink()
@@ -109,6 +125,7 @@ def plot_losses(folder: Path, metrics: Metrics) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
+        (folder / PLOT).unlink(missing_ok=True)  # it would show other losses than these
         return
     figure = Figure(figsize=(6, 3.6), dpi=150, layout="constrained")
     axes = figure.subplots()
@@ -118,4 +135,5 @@ def plot_losses(folder: Path, metrics: Metrics) -> None:
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(folder / PLOT)
+    with replacing(folder / PLOT) as partial:
+        figure.savefig(partial, format="png")

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import io
+import json
+import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from miniflow.models.files import FileError
 
@@ -20,38 +25,72 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_LONGEST_LINE = 1 << 26  # characters, in JSON Lines
+_ONE_A_LINE = "JSON Lines has one whole object on each line"
+# How the files start that people take for text, and what to do with each.
+_NOT_TEXT = {
+    rb"\x1f\x8b": "compressed with gzip; unpack it, or give it a name that ends in .gz",
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2; unpack it first",
+    rb"\xfd7zXZ\x00": "compressed with xz; unpack it first",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    rb"PK\x03\x04": "a zip archive, or an office document; unpack it, or save it as text",
+    rb".{257}ustar(  )?\x00": "a tar archive; unpack it first",
+    rb"PAR1\x15": "a Parquet table; convert it to JSON Lines first",
+    rb"%PDF-\d": "a PDF; extract its text first",
+}
 # Up to the last lone space or line end between two words: no token reaches across that.
 _WHOLE_WORDS = re.compile(r".*\w(?=\s\w)|.*\S(?=\s\S)", re.DOTALL)
 
 
-def find_files(paths: Sequence[str], skip: Path) -> list[Path]:
+def find_files(paths: Sequence[str], skip: Path, follows_links: bool = True) -> list[Path]:
     """A folder stands for all the files under it, but for hidden ones and those under `skip`."""
     files = []
     for path in map(Path, paths):
-        if path.is_dir():
-            found = [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.is_file()
-                and not any(part.startswith(".") for part in file.relative_to(path).parts)
-                and not file.resolve().is_relative_to(skip.resolve())
-            ]
-            if not found:
-                raise FileError(f"{path}: this folder has no text files outside the run's own")
+        if not path.is_dir():
+            files.append(_regular(path))
+        elif found := list(_walk(path, skip.resolve(), set() if follows_links else None)):
             files += found
-        elif path.is_file():
-            files.append(path)
-        elif path.exists():
-            raise FileError(f"{path}: not a regular file, and the text is read more than once")
         else:
-            raise FileError(f"{path}: no such file or folder")
+            raise FileError(f"{path}: this folder has no text files outside the run's own")
     return files
 
 
-def read_pieces(files: Sequence[Path], encoding: str | None) -> Iterator[str]:
+def _walk(folder: Path, skip: Path, seen: set[Path] | None) -> Iterator[Path]:
+    """With `seen`, links lead into folders too. Each folder is read once, so a circle ends."""
+    for path in sorted(folder.iterdir()):
+        real = Path(os.path.realpath(path))
+        if path.name.startswith(".") or real.is_relative_to(skip):
+            continue
+        if seen is None:
+            if path.is_file():
+                yield path
+            elif path.is_dir() and not path.is_symlink():
+                yield from _walk(path, skip, None)
+        elif not path.is_dir():
+            yield _regular(path)
+        elif real not in seen and not folder.resolve().is_relative_to(real):
+            seen.add(real)
+            yield from _walk(path, skip, seen)
+
+
+def _regular(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if path.exists():
+        raise FileError(f"{path}: not a regular file, and the text is read more than once")
+    raise FileError(f"{path}: {'a broken link' if path.is_symlink() else 'no such file or folder'}")
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+
+
+def read_pieces(
+    files: Sequence[Path], encoding: str | None, field: str | None = None
+) -> Iterator[str]:
     """The files' text, or the default text for none. The same text is always cut alike."""
     pending = ""
-    for text in _joined(files, encoding) if files else _default_text():
+    for text in _joined(files, encoding, field) if files else _default_text():
         pending, start = pending + text, 0
         while len(pending) - start > PIECE:
             words = _WHOLE_WORDS.match(pending, start + PIECE // 2, start + PIECE)
@@ -69,40 +108,98 @@ def _default_text() -> Iterable[str]:
     return (topics[name] for name in sorted(topics))
 
 
-def _joined(files: Sequence[Path], encoding: str | None) -> Iterator[str]:
+def _joined(files: Sequence[Path], encoding: str | None, field: str | None) -> Iterator[str]:
+    documents: Iterable[Iterable[str]] = (_decoded(path, encoding) for path in files)
+    if field is not None:
+        documents = ([text] for path in files for text in _fields(path, encoding, field))
     last = "\n"
-    for path in files:
-        if last != "\n":  # a file's last word does not run into the next one's first
+    for document in documents:
+        if last != "\n":  # a document's last word does not run into the next one's first
             yield (last := "\n")
-        for text in filter(None, _decoded(path, encoding)):
+        for text in filter(None, document):
             yield text
             last = text[-1]
 
 
+def _fields(path: Path, encoding: str | None, field: str) -> Iterator[str]:
+    for place, record in read_records(path, encoding):
+        if field not in record:
+            raise FileError(f"{place}: has no field {field!r}, only {json.dumps([*record])[:200]}")
+        if not isinstance(text := record[field], str):
+            raise FileError(f"{place}: {field!r} must be a string, got {json.dumps(text)[:80]}")
+        if half := re.search("[\ud800-\udfff]", text):
+            raise FileError(f"{place}: {half[0]!a} is half a character, and not valid Unicode")
+        yield re.sub("\r\n?", "\n", text)
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The object on each line of JSON Lines that is not blank, after the line's name."""
+    for number, line in _lines(path, encoding):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            problem = (
+                f"{error.msg}, column {error.colno}"
+                if isinstance(error, json.JSONDecodeError)
+                else error
+            )
+            raise FileError(f"{place}: not valid JSON ({problem}); {_ONE_A_LINE}") from None
+        if not isinstance(record, dict):
+            raise FileError(f"{place}: holds a {type(record).__name__}; {_ONE_A_LINE}")
+        yield place, record
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Only a line feed ends a line, since a JSON string may hold Unicode's other line ends."""
+    number, pending = 1, ""
+    for text in _decoded(path, encoding):
+        *lines, rest = text.split("\n")
+        for line in lines:
+            yield number, pending + line
+            number, pending = number + 1, ""
+        pending += rest
+        if len(pending) > _LONGEST_LINE:
+            raise FileError(f"{path}, line {number}: over {_LONGEST_LINE:,} characters long")
+    yield number, pending
+
+
 def _decoded(path: Path, given: str | None) -> Iterator[str]:
-    with path.open("rb") as file:
-        start = file.read(4)
-        file.seek(0)
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        encoding = marked or given or "utf-8"
-        decoder = _decoder(encoding)
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        while True:
-            block, held = file.read(BLOCK), decoder.getstate()[0]
-            offset = file.tell() - len(block)
-            # Valid UTF-8, but a sure sign of UTF-16 or of a binary file.
-            nul = block.find(0) if not given and encoding == "utf-8" else -1
-            try:
-                text = decoder.decode(block if nul < 0 else block[:nul], final=not block)
-            except UnicodeError as error:
-                offset += getattr(error, "start", 0) - len(held)
-                raise _unreadable(path, offset, f"not valid {encoding}", marked) from None
-            if nul >= 0:
-                raise _unreadable(path, offset + nul, "a NUL byte", marked)
-            # Files that were joined with `cat` have byte order marks inside, too.
-            yield newlines.decode(text.replace("\ufeff", ""), final=not block)
-            if not block:
-                return
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield from _decoded_file(file, path, given)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise FileError(f"{path}: not a whole gzip file ({error})") from None
+
+
+def _decoded_file(file: io.BufferedIOBase, path: Path, given: str | None) -> Iterator[str]:
+    start = file.read(512)
+    file.seek(0)
+    for pattern, problem in _NOT_TEXT.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise FileError(f"{path}: {problem}")
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    encoding = marked or given or "utf-8"
+    decoder = _decoder(encoding)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    while True:
+        block, held = file.read(BLOCK), decoder.getstate()[0]
+        offset = file.tell() - len(block)
+        # Valid UTF-8, but a sure sign of UTF-16 or of a binary file.
+        nul = block.find(0) if not given and encoding == "utf-8" else -1
+        try:
+            text = decoder.decode(block if nul < 0 else block[:nul], final=not block)
+        except UnicodeError as error:
+            offset += getattr(error, "start", 0) - len(held)
+            raise _unreadable(path, offset, f"not valid {encoding}", marked) from None
+        if nul >= 0:
+            raise _unreadable(path, offset + nul, "a NUL byte", marked)
+        # Files that were joined with `cat` have byte order marks inside, too.
+        yield newlines.decode(text.replace("\ufeff", ""), final=not block)
+        if not block:
+            return
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:

@@ -4,41 +4,28 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
-import functools
 import importlib
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import miniflow as flow
-from miniflow.cli import run_folder
-from miniflow.cli.corpus import (
-    Corpus,
-    Text,
-    has_whole_tokens,
-    make_tokenizer,
-    token_type,
-    write_tokens,
-)
-from miniflow.cli.generate import print_continuation
+from miniflow.cli import preparation, run_folder
+from miniflow.cli.generate import print_continuation, print_pieces
 from miniflow.cli.options import choose_device
+from miniflow.cli.packing import PackedCorpus
 from miniflow.cli.ranks import Ranks, joined
-from miniflow.cli.recipe import Recipe, new_recipe, resumed_recipe
-from miniflow.cli.steps import Loss, TrainingGraph
+from miniflow.cli.steps import TrainingGraph, make_loss
 from miniflow.cli.trainer import Trainer
-from miniflow.models import Decoder, DecoderConfig, from_pretrained
-from miniflow.models.files import FileError
-from miniflow.models.snapshot import CHECKPOINT, read_checkpoint, restore, snapshot
+from miniflow.models.export import check_no_adapter
+from miniflow.models.snapshot import CHECKPOINT
 from miniflow.models.tokenizer import CharTokenizer
-
-_REPORT = "graph.html"
 
 
 def train(args: argparse.Namespace) -> int:
-    if args.report:  # a missing extra must stop us before an earlier run is replaced
+    if args.report:  # a missing extra must stop us before any work is done
         importlib.import_module("miniflow.tools.report")
     with joined() as ranks:
         return _train(args, ranks)
@@ -49,121 +36,52 @@ def _train(args: argparse.Namespace, ranks: Ranks) -> int:
     folder = args.out or ranks.by_leader(lambda: run_folder.default_folder(earlier))
     flow.use_deterministic_algorithms(True)
     with run_folder.claimed(folder) if ranks.leads else contextlib.nullcontext():
+        check_no_adapter(folder)
         resumes = ranks.by_leader(lambda: args.resume and (folder / CHECKPOINT).exists())
-        trainer = (_resume if resumes else _start)(args, folder, device, ranks)
-        model, recipe = trainer.model, trainer.recipe
-        ranks.by_leader(lambda: run_folder.rewind(folder, trainer.metrics))
-        print(
-            f"{folder}: {model.config.arch} with {sum(p.numel() for p in model.parameters()):,} "
-            f"parameters, {trainer.corpus.count:,} tokens, {device}, {recipe.precision}, "
-            f"{recipe.mode}"
-            + f", {ranks.size} ranks" * (ranks.size > 1)
-            + f", from step {trainer.step}" * resumes,
-            flush=True,
+        trainer = (preparation.resume if resumes else preparation.start)(
+            args, folder, device, ranks
         )
+        trainer.earlier_run = ranks.by_leader(
+            lambda: run_folder.earlier_run(folder, args.report) if args.overwrite else []
+        )
+        if not trainer.earlier_run:
+            ranks.by_leader(trainer.take_the_folder)
+        print(_summary(trainer) + f", from step {trainer.step}" * resumes, flush=True)
         if args.report:
             ranks.by_leader(lambda: _write_report(trainer))
         with _caught_signals() as caught:
             finished = trainer.run(should_stop=lambda: bool(caught))
             number = max(ranks.gather(caught[0] if caught else 0))  # once the leader has saved
         if not finished:
-            advice = f"continue with `miniflow train --out {folder} --resume`"
+            advice = f"continue with `miniflow train --out {_quoted(folder)} --resume`"
             print(f"stopped and saved at step {trainer.step}; {advice}", file=sys.stderr)
             return 128 + number
         if not ranks.leads:
             return 0
-        model.save_pretrained(folder)
+        trainer.model.save_pretrained(folder)
+        if not trainer.recipe.lora:
+            run_folder.drop_adapter(folder)
         run_folder.plot_losses(folder, trainer.metrics)
     _print_sample(trainer)
     return 0
 
 
-def _start(args: argparse.Namespace, folder: Path, device: str, ranks: Ranks) -> Trainer:
-    if not args.overwrite:
-        ranks.by_leader(lambda: run_folder.check_unused(folder, args.resume))
-    if args.resume:
-        print(f"{folder}: has no checkpoint yet, so the run starts at step 0", file=sys.stderr)
-    recipe = new_recipe(args, device)
-    recipe.check_shares(ranks.size)
-    text = Text(recipe.text, recipe.encoding, folder)
-    flow.manual_seed(recipe.seed)
-    if recipe.pretrained is None:
-        model = _new_model(recipe, text, device, ranks)
-    else:
-        model = _pretrained_model(recipe.pretrained, recipe, device)
-    corpus = _tokenise(text, model, recipe, folder, ranks)
-    trainer = Trainer(model.train(), corpus, recipe, folder, text.digest, ranks)
-    # Only now that nothing more can be refused does an earlier run go.
-    for name in (CHECKPOINT, _REPORT) if args.overwrite else (CHECKPOINT,):
-        ranks.by_leader(functools.partial((folder / name).unlink, missing_ok=True))
-    return trainer
+def _summary(trainer: Trainer) -> str:
+    model, recipe, ranks = trainer.model, trainer.recipe, trainer.ranks.size
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+    size = f"{frozen or trained:,} parameters" + f" and {trained:,} in adapters" * bool(frozen)
+    return (
+        f"{trainer.folder}: {model.config.model_type or model.config.arch} with {size}, "
+        f"{trainer.corpus.count:,} tokens, {trainer.device}, {recipe.precision}, {recipe.mode}"
+        + f", {ranks} ranks"
+        * (ranks > 1)
+    )
 
 
-def _resume(args: argparse.Namespace, folder: Path, device: str, ranks: Ranks) -> Trainer:
-    checkpoint = read_checkpoint(folder)
-    recipe = resumed_recipe(args, checkpoint["recipe"])
-    recipe.check_shares(ranks.size)
-    if recipe.steps < checkpoint["step"]:
-        raise ValueError(f"--steps {recipe.steps}: the run has made {checkpoint['step']} already")
-    text = Text(recipe.text, recipe.encoding, folder)
-    if text.digest != checkpoint["text_digest"]:
-        before = ", ".join(checkpoint["recipe"]["text"]) or "the default text"
-        raise FileError(f"{text.name}: not the --text that the run began with ({before})")
-    model = restore(checkpoint, device=device)
-    corpus = _tokenise(text, model, recipe, folder, ranks)
-    trainer = Trainer(model, corpus, recipe, folder, text.digest, ranks)
-    trainer.restore(checkpoint)
-    return trainer
-
-
-def _tokenise(text: Text, model: Decoder, recipe: Recipe, folder: Path, ranks: Ranks) -> Corpus:
-    """Tokenises the text, unless the folder has its tokens already."""
-    tokenizer = model.tokenizer
-    assert tokenizer is not None
-    path = folder / run_folder.tokens_name(text.digest, tokenizer)
-    ranks.by_leader(lambda: None if has_whole_tokens(path) else write_tokens(text, tokenizer, path))
-    try:
-        corpus = Corpus(path, token_type(tokenizer), recipe.context, text.name)
-    except FileError:
-        if ranks.leads:
-            path.unlink()
-        raise
-    ranks.by_leader(lambda: run_folder.drop_tokens_but(path))
-    return corpus
-
-
-def _new_model(recipe: Recipe, text: Text, device: str, ranks: Ranks) -> Decoder:
-    tokenizer = ranks.by_leader(lambda: make_tokenizer(recipe.tokenizer, recipe.vocab_size, text))
-    names = ("context", "layers", "width", "heads", "kv_heads", "dropout")
-    sizes: dict[str, Any] = {name: getattr(recipe, name) for name in names}
-    config = DecoderConfig.standard(recipe.arch, vocab_size=tokenizer.vocab_size, **sizes)
-    model = Decoder(config, device=device)
-    model.tokenizer = tokenizer
-    return model
-
-
-def _pretrained_model(name: str, recipe: Recipe, device: str) -> Decoder:
-    """Also completes the recipe with the model's sizes."""
-    model = from_pretrained(name, device=device)
-    if not isinstance(model, Decoder):
-        raise ValueError(f"--from {name}: only decoders (GPT-2, Llama) are fine-tuned, and not T5")
-    config = model.config
-    if model.tokenizer is None:
-        raise FileError(f"{name}: has no tokenizer.json")
-    if model.tokenizer.vocab_size > config.vocab_size:
-        sizes = f"{model.tokenizer.vocab_size} tokens, and config.json only {config.vocab_size}"
-        raise FileError(f"{name}: tokenizer.json has {sizes}")
-    if recipe.context > config.context:
-        raise ValueError(f"--context {recipe.context}: {name} takes at most {config.context}")
-    recipe.context = recipe.context or min(256, config.context)
-    for size in ("arch", "layers", "heads", "kv_heads", "width"):
-        setattr(recipe, size, getattr(config, size))
-    if (p := recipe.dropout) is not None:
-        model.config = dataclasses.replace(
-            config, dropout=p, attention_dropout=p, embedding_dropout=p
-        )
-        model = restore(snapshot(model), device=device)
-    return model
+def _quoted(folder: Path) -> str:
+    """As a shell reads it, and so that it cannot be taken for a flag."""
+    return shlex.quote("./" * str(folder).startswith("-") + str(folder))
 
 
 @contextlib.contextmanager
@@ -186,18 +104,29 @@ def _caught_signals() -> Iterator[list[int]]:
 
 
 def _write_report(trainer: Trainer) -> None:
-    recipe, path = trainer.recipe, trainer.folder / _REPORT
-    loss = Loss(trainer.model, recipe.precision)
+    recipe, path = trainer.recipe, trainer.folder / run_folder.REPORT
     batch = next(trainer.corpus.batches(trainer.windows, recipe.seed, 0, trainer.device))
-    TrainingGraph(loss, trainer.optimizer, recipe.accumulate).report(path, *batch)
+    graph = TrainingGraph(make_loss(trainer.model, recipe), trainer.optimizer, recipe.accumulate)
+    graph.report(path, *trainer.ranks.share(batch))
     print(f"{path}: shows how lazy mode compiles a step", flush=True)
 
 
 def _print_sample(trainer: Trainer) -> None:
-    model, tokenizer = trainer.model, trainer.model.tokenizer
+    model, tokenizer, folder = trainer.model, trainer.model.tokenizer, _quoted(trainer.folder)
     assert tokenizer is not None
-    prompt = tokenizer.decode(trainer.corpus.training[:8].tolist()) or "\n"
+    if trainer.recipe.lora:
+        model.merge_lora()
     # A very short context starts afresh every few tokens, and has little to show.
     count = min(300 if isinstance(tokenizer, CharTokenizer) else 100, 5 * model.config.context)
-    print(f"\nA sample (more with `miniflow generate {trainer.folder} --prompt TEXT`):\n")
-    print_continuation(model, prompt, count, temperature=0.8, seed=trainer.recipe.seed)
+    if isinstance(trainer.corpus, PackedCorpus):
+        example = trainer.corpus.validation[0]
+        ids = example.tokens[: example.picks[0] + 1].tolist()
+        print(
+            f"\nA sample (more with `miniflow chat {folder}`):\n\n{tokenizer.decode(ids)}", end=""
+        )
+        tokens = (token for (token,) in model.stream([ids], count, temperature=0))
+        print_pieces(tokenizer.continue_text(ids, (x for x in tokens if x is not None)))
+    else:
+        prompt = tokenizer.decode(trainer.corpus.training[:8].tolist()) or "\n"
+        print(f"\nA sample (more with `miniflow generate {folder} --prompt TEXT`):\n")
+        print_continuation(model, prompt, count, temperature=0.8, seed=trainer.recipe.seed)

@@ -12,13 +12,17 @@ from typing import Any
 from tqdm import tqdm
 
 import miniflow as flow
+from miniflow.cli import run_folder
 from miniflow.cli.corpus import Corpus
+from miniflow.cli.packing import PackedCorpus
 from miniflow.cli.ranks import Ranks
 from miniflow.cli.recipe import Recipe
 from miniflow.cli.run_folder import Metrics, append_metrics
 from miniflow.cli.steps import make_optimizer, make_steps
 from miniflow.distributed import ReduceOp
 from miniflow.models import Decoder
+from miniflow.models.export import UNFINISHED
+from miniflow.models.files import CONFIG
 from miniflow.models.snapshot import CHECKPOINT, snapshot
 
 _SAMPLED_BATCHES = 20  # of a validation before the last
@@ -31,7 +35,7 @@ class Trainer:
     def __init__(
         self,
         model: Decoder,
-        corpus: Corpus,
+        corpus: Corpus | PackedCorpus,
         recipe: Recipe,
         folder: Path,
         text_digest: str,
@@ -39,16 +43,30 @@ class Trainer:
     ) -> None:
         self.model, self.corpus, self.recipe, self.folder = model, corpus, recipe, folder
         self.text_digest, self.device = text_digest, model.head.weight.device.type
-        self.optimizer, self.ranks = make_optimizer(model, recipe.lr), ranks
+        self.optimizer, self.ranks = make_optimizer(model, recipe), ranks
         self.update, self.measure = make_steps(model, self.optimizer, recipe, ranks.size > 1)
         self.windows = recipe.batch_size * recipe.accumulate
         self.step, self.saved_step, self.next_save_time = 0, 0, 0.0
         self.metrics: Metrics = []
         self.loss_sum = flow.zeros((), device=self.device)  # since the last line of metrics
+        self.earlier_run: list[Path] = []  # its files, which stay until this run has a checkpoint
+
+    def take_the_folder(self) -> None:
+        run_folder.rewind(self.folder, self.metrics)
+        for path in self.earlier_run:
+            if path.name not in (CHECKPOINT, run_folder.METRICS):  # those have been replaced
+                path.unlink(missing_ok=True)
+        run_folder.drop_tokens_but(self.folder, self.corpus.path)
+        self.earlier_run = []
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.step = self.saved_step = checkpoint["step"]
         self.metrics = checkpoint["metrics"]
+        for line in self.metrics:
+            if not 0 <= line["step"] <= self.step or line["train_loss"] + line["val_loss"] < 0:
+                raise ValueError(f"a line of its metrics cannot be {line}")
+        if self.step < 0:
+            raise ValueError(f"step cannot be {self.step}")
         self.loss_sum.copy_(checkpoint["loss_sum"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         flow.set_rng_state(checkpoint["random_state"])
@@ -60,7 +78,7 @@ class Trainer:
         started = time.monotonic()
         self.check_finite("loss", self.loss_sum.item())
         # The last update may have ruined the weights, and no loss has shown it yet.
-        norms = [p.detach().square().sum() for p in self.model.parameters()]
+        norms = [p.detach().square().sum() for p in self.model.parameters() if p.requires_grad]
         self.check_finite("norm of the weights", flow.stack(norms).sum().item())
         state = {
             "recipe": self.recipe.stored(),
@@ -72,12 +90,18 @@ class Trainer:
             "random_state": flow.get_rng_state(),
         }
         flow.save(snapshot(self.model) | state, self.folder / CHECKPOINT)
+        if (self.folder / CONFIG).exists():
+            (self.folder / UNFINISHED).touch()
+        if self.earlier_run:
+            self.take_the_folder()
         self.saved_step = self.step
         self.next_save_time = started + (time.monotonic() - started) / _SAVING_SHARE
 
     def check_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
             kept = f"{self.folder / CHECKPOINT} keeps step {self.saved_step}"
+            if self.saved_step:  # a finished model in the folder is worth more than that checkpoint
+                (self.folder / UNFINISHED).unlink(missing_ok=True)
             raise FloatingPointError(
                 f"training diverged: the {name} is non-finite ({value}) by step {self.step}; "
                 f"{kept if self.saved_step else 'no checkpoint was saved'}. Try a lower --lr"
@@ -123,8 +147,8 @@ class Trainer:
 
     def speed(self, since: tuple[int, float]) -> float:
         """Tokens a second by the clock on the wall, so validation and saving count."""
-        step, moment = since
-        return (self.step - step) * self.windows * self.recipe.context / (time.monotonic() - moment)
+        (step, moment), tokens = since, self.windows * self.corpus.mean_length
+        return (self.step - step) * tokens / (time.monotonic() - moment)
 
     def look(self, bar: tqdm[Any]) -> None:
         """Read the loss, and show it."""
@@ -148,15 +172,15 @@ class Trainer:
     def log_the_start(self, should_stop: Callable[[], bool]) -> None:
         """What a pretrained model scores before any update."""
         if not self.metrics and (val_loss := self.validate(_SAMPLED_BATCHES, should_stop)):
-            batch = next(
-                self.corpus.batches(self.recipe.batch_size, self.recipe.seed, 0, self.device)
-            )
-            self.write_line(self.evaluate(*batch).item(), val_loss, 0.0)
+            batch = next(self.corpus.batches(self.windows, self.recipe.seed, 0, self.device))
+            passes = self.recipe.accumulate * self.ranks.size
+            losses = [self.evaluate(*part) for part in zip(*(x.chunk(passes) for x in batch))]
+            self.write_line(flow.stack(losses).mean().item(), val_loss, 0.0)
 
     def write_line(self, train_loss: float, val_loss: float, speed: float) -> None:
         losses = {"train_loss": round(train_loss, 6), "val_loss": round(val_loss, 6)}
         self.metrics.append({"step": self.step, **losses, "tokens_per_s": round(speed, 1)})
-        if self.ranks.leads:
+        if self.ranks.leads and not self.earlier_run:
             append_metrics(self.folder, self.metrics[-1])
         tqdm.write(f"step {self.step}: train loss {train_loss:.4f}, val loss {val_loss:.4f}")
 
@@ -165,19 +189,19 @@ class Trainer:
         total, ranks = flow.zeros((), device=self.device), self.ranks
         batches = self.corpus.validation_batches(self.recipe.batch_size, limit, self.device)
         mine, stopped = batches[ranks.rank :: ranks.size], False
-        for inputs, targets, count in tqdm(mine, "validating", delay=3, leave=False, disable=None):
+        for *batch, count in tqdm(mine, "validating", delay=3, leave=False, disable=None):
             if stopped := should_stop():
                 break
-            total += self.evaluate(inputs, targets) * count
+            total += self.evaluate(*batch) * count
         if any(ranks.gather(stopped)):
             return None
         loss_sum = sum(ranks.gather(total.item()))
         self.check_finite("validation loss", loss_sum)
-        return loss_sum / sum(count for _, _, count in batches)
+        return loss_sum / sum(count for *_, count in batches)
 
     @flow.no_grad()
-    def evaluate(self, inputs: flow.Tensor, targets: flow.Tensor) -> flow.Tensor:
+    def evaluate(self, *batch: flow.Tensor) -> flow.Tensor:
         self.model.eval()
-        loss = self.measure(inputs, targets)
+        loss = self.measure(*batch)
         self.model.train()
         return loss

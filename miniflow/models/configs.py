@@ -3,20 +3,46 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-ARCHITECTURES = ("rope", "gpt2", "llama")
+ARCHITECTURES = ("rope", "gpt2", "llama", "modern")
+ROPE_SCALINGS = ("linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Stretches rotary positions over a longer context, by turning channels more slowly.
+
+    "linear" slows them all by `factor`. "llama3" and "yarn" slow those that turn fewer than
+    `slow_turns` times in `original_context`, keep those that turn more than `fast_turns` times,
+    and blend the ones between.
+    """
+
+    kind: str
+    factor: float
+    original_context: int = 2048
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    gain: float = 1.0  # multiplies the queries and keys
+    whole_channels: bool = True  # whether yarn's blend starts and ends exactly on a channel
+
+    def __post_init__(self) -> None:
+        if self.kind not in ROPE_SCALINGS:
+            raise ValueError(f"kind must be one of {ROPE_SCALINGS}, got {self.kind!r}")
+        for name in ("factor", "original_context", "slow_turns", "fast_turns", "gain"):
+            check_positive(name, getattr(self, name))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     """A decoder-only transformer. `DecoderConfig.standard` fills in the usual values.
 
-    arch     positions  norm       feed-forward
-    "rope"   rotary     LayerNorm  gated
-    "gpt2"   learned    LayerNorm  plain
-    "llama"  rotary     RMSNorm    gated
+    arch      positions  norm       feed-forward
+    "rope"    rotary     LayerNorm  gated
+    "gpt2"    learned    LayerNorm  plain
+    "llama"   rotary     RMSNorm    gated
+    "modern"  rotary     RMSNorm    plain
     """
 
     arch: str
@@ -40,6 +66,24 @@ class DecoderConfig:
     embedding_dropout: float = 0.0
     start_token: int | None = None
     end_tokens: tuple[int, ...] = ()
+    pad_token: int | None = None  # except in "gpt2", looking up its row sends it no gradient
+
+    qkv_bias_only: bool = False  # `attention_bias` leaves out attention's output layer
+    qk_norm: bool = False  # normalises each head's query and key
+    post_norms: bool = False  # normalises each branch's result before it is added
+    norm_offset: bool = False  # an RMSNorm multiplies by 1 + its weight
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # by default 1 / sqrt(head_size)
+    scale_by_depth: bool = False  # divides the scores of the n-th layer by n
+    logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
+    rope_scaling: RopeScaling | None = None
+    unrotated_layers: tuple[int, ...] = ()  # these have no positions
+    window: int | None = None  # the most tokens that `windowed_layers` see, their own included
+    windowed_layers: tuple[int, ...] = ()
+    window_rope_base: float | None = None  # if given, `windowed_layers` have their own rotary
+    window_rope_scaling: RopeScaling | None = None
+    # The name in transformers that the model is saved under, if that one can describe it.
+    model_type: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if self.arch not in ARCHITECTURES:
@@ -52,6 +96,36 @@ class DecoderConfig:
                 f"gpt2 needs kv_heads * head size to be the width ({self.width}), "
                 f"got {self.kv_heads} * {self.head_size}"
             )
+        for name in ("logit_cap", "attention_scale", "window", "window_rope_base"):
+            check_positive(name, getattr(self, name))
+        for name in ("windowed_layers", "unrotated_layers"):
+            object.__setattr__(self, name, chosen := tuple(sorted(set(getattr(self, name)))))
+            if not all(0 <= layer < self.layers for layer in chosen):
+                raise ValueError(f"{name} must be from 0 to {self.layers - 1}, got {chosen}")
+        if bool(self.window) != bool(self.windowed_layers):
+            raise ValueError("window and windowed_layers go together, got only one")
+        if self.window_rope_scaling and not self.window_rope_base:
+            raise ValueError("window_rope_scaling needs a window_rope_base")
+        if self.arch == "gpt2" and (self.rope_scaling or self.window_rope_base):
+            raise ValueError("gpt2 has no rotary positions to scale")
+        if self.norm_offset and not self._has_rms_norms:
+            raise ValueError(f"norm_offset is for RMSNorm, and {self.arch} has LayerNorm")
+
+    @property
+    def _has_rms_norms(self) -> bool:
+        return self.arch in ("llama", "modern")
+
+    @property
+    def _is_gated(self) -> bool:
+        return self.arch in ("rope", "llama")
+
+    @property
+    def _least_parameters(self) -> int:
+        """Those of the embeddings and of the blocks' matrices."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        block = attention + (2 + self._is_gated) * self.hidden
+        tables = self.vocab_size + self.context * (self.arch == "gpt2")
+        return self.width * (tables + self.layers * block)
 
     @classmethod
     def standard(
@@ -60,15 +134,19 @@ class DecoderConfig:
         """Takes `vocab_size`, `context`, `layers` and any other field as well."""
         if "head_size" not in others:
             check_multiple("width", width, "heads", heads)
+        is_plain = arch in ("gpt2", "modern")
+        activations = {"gpt2": "gelu", "llama": "silu", "modern": "relu2"}
         # A gated layer has three matrices, so 8/3 of the width matches a plain layer's size.
         usual: dict[str, Any] = {
-            "hidden": 4 * width if arch == "gpt2" else 32 * math.ceil(8 / 3 * width / 32),
-            "activation": {"gpt2": "gelu", "llama": "silu"}.get(arch, "gelu_tanh"),
+            "hidden": 4 * width if is_plain else 32 * math.ceil(8 / 3 * width / 32),
+            "activation": activations.get(arch, "gelu_tanh"),
             "kv_heads": heads,
             "head_size": width // heads,
             **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), arch == "rope"),
             **dict.fromkeys(("dropout", "attention_dropout", "embedding_dropout"), dropout),
         }
+        if arch == "modern":
+            usual |= {"qk_norm": True, "logit_cap": 15.0}
         return cls(arch=arch, width=width, heads=heads, **usual | others)
 
 
@@ -93,6 +171,12 @@ class T5Config:
     dropout: float = 0.1
     start_token: int = 0
     end_tokens: tuple[int, ...] = (1,)
+    pad_token: int | None = 0
+
+
+def check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value}")
 
 
 def check_multiple(name: str, value: int, divisor_name: str, divisor: int) -> None:

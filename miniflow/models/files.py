@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import json
 import math
 import os
 import re
+import types
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
 
 class FileError(ValueError):
@@ -38,18 +43,41 @@ def find_folder(name_or_folder: str | os.PathLike[str], *patterns: str) -> Path:
         hub = import_hub_extra("huggingface_hub")
         return Path(hub.snapshot_download(name, allow_patterns=[*patterns]))
     except Exception as error:  # the client raises its own errors and its HTTP library's
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = _why_no_download(error)
         raise FileError(f"{name}: no such folder, and no download from the hub: {reason}") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8, -16 or -32, with or without a byte order mark."""
+def _why_no_download(error: BaseException) -> str:
+    if isinstance(error, ImportError):
+        return str(error)
+    errors = import_hub_extra("huggingface_hub.errors")
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    # The client wraps some of the hub's answers in an error about its own cache.
+    for cause in (error, error.__cause__):
+        if isinstance(cause, errors.GatedRepoError):
+            return f"the model is gated; accept its licence on its page, then {log_in}"
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.RepositoryNotFoundError) or status == 401:
+            return f"it has no public model of this name; check the spelling, or {log_in}"
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def read_text(path: Path) -> str:
+    """In UTF-8, -16 or -32, with or without a byte order mark, and with any line ends."""
     if not path.is_file():
         raise FileError(f"{path}: no such file")
     if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
         raise FileError(f"{path}: a Git LFS pointer and not the data; run `git lfs pull`")
     try:
-        value = json.loads(data)
+        return path.read_text(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise FileError(f"{path}: not valid Unicode ({error})") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -60,23 +88,23 @@ def read_json(path: Path) -> dict[str, Any]:
 class Settings:
     """The keys of a JSON object, checked as they are read. An absent or null key has a default."""
 
-    def __init__(self, values: dict[str, Any], path: Path) -> None:
-        self.values, self.path = values, path
+    def __init__(self, values: dict[str, Any], path: Path, prefix: str = "") -> None:
+        self.values, self.path, self.prefix = values, path, prefix
 
     def error(self, key: str, requirement: str) -> FileError:
         got = json.dumps(self.values.get(key))
-        return FileError(f"{self.path}: {key} {requirement}, got {got[:200]}")
+        return FileError(f"{self.path}: {self.prefix}{key} {requirement}, got {got[:200]}")
 
     def get(self, key: str, default: Any) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def size(self, key: str, default: int, least: int = 1, most: int = 2**31 - 1) -> int:
+    def size(self, key: str, default: int | None, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.get(key, default)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise self.error(key, f"must be a whole number from {least} to {most}")
         return int(value)
 
-    def positive(self, key: str, default: float) -> float:
+    def positive(self, key: str, default: float | None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.error(key, "must be a positive number")
@@ -111,10 +139,44 @@ class Settings:
             raise self.error(key, "must be a token id or a list of them")
         return tuple(ids)
 
+    def token(self, key: str, default: int | None) -> int | None:
+        return next(iter(self.tokens(key, default)), None)
+
+    def nullable(self, key: str, default: Any) -> Any:
+        """For a key where null does not mean the default, but that a feature is off."""
+        return self.values.get(key, default)
+
+    def each_layer(self, key: str, layers: int, choices: tuple[Any, ...]) -> list[Any] | None:
+        values = self.get(key, None)
+        is_list = isinstance(values, list) and len(values) >= layers
+        if values is not None and not (is_list and all(value in choices for value in values)):
+            raise self.error(key, f"must give each of {layers} layers one of {json.dumps(choices)}")
+        return values and values[:layers]
+
     def section(self, key: str) -> Settings:
         if not isinstance(value := self.get(key, {}), dict):
             raise self.error(key, "must be an object")
-        return Settings(value, self.path)
+        return Settings(value, self.path, f"{self.prefix}{key}.")
+
+
+def from_fields(kind: Any, value: Any, name: str = "") -> Any:
+    """A stored value as the type `kind`, which may be a dataclass. Raises if it is not of it."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:  # something or None
+        return None if value is None else from_fields(arguments[0], value, name)
+    if origin in (list, tuple) and isinstance(value, list | tuple):
+        return origin(from_fields(arguments[0], item, name) for item in value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        kinds = typing.get_type_hints(kind)
+        if unknown := value.keys() - kinds.keys():
+            raise ValueError(f"{min(map(str, unknown))} is not a known setting")
+        try:
+            return kind(**{key: from_fields(kinds[key], x, key) for key, x in value.items()})
+        except TypeError as error:  # a missing field
+            raise ValueError(error) from None
+    if type(value) is kind or (type(value) is int and kind in (float, bool)):
+        return value
+    raise ValueError(f"{name or kind.__name__} cannot be {value!r:.100}")
 
 
 @contextlib.contextmanager

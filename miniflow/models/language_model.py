@@ -16,7 +16,7 @@ import miniflow as flow
 from miniflow import Tensor, nn
 from miniflow.models.configs import DecoderConfig, T5Config
 from miniflow.models.export import export
-from miniflow.models.sampling import Sampler
+from miniflow.models.sampling import NOT_FINITE, Sampler
 from miniflow.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
@@ -35,7 +35,7 @@ def check_inputs(name: str, ids: Tensor, mask: Tensor | None = None) -> None:
 
 
 @contextmanager
-def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     try:
         for module in modules:
             module.training = False
@@ -43,6 +43,13 @@ def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     finally:
         for module in modules:
             module.training = True
+
+
+def _non_finite_logits(dtype: flow.dtype) -> FloatingPointError:
+    cause = "its weights may be damaged"
+    if dtype == flow.float16:
+        cause = "float16 has probably overflowed, so use bfloat16 or float32"
+    return FloatingPointError(f"the model's logits are non-finite (NaN or infinite): {cause}")
 
 
 class DecodeStep(nn.Graph):
@@ -54,25 +61,33 @@ class DecodeStep(nn.Graph):
         self.cache = model._new_cache(batch, capacity)
 
     def build(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = tokens.clamp(min=0)  # the host, which runs ahead, has yet to see a NOT_FINITE
         features = self.model._cached_features(tokens, positions, self.cache)
         return self.model.head(features[:, 0]), positions + 1
 
 
 class LanguageModel(nn.Module):
+    tokens: nn.Embedding
     head: nn.Linear
 
     def __init__(self, config: DecoderConfig | T5Config, context: int) -> None:
         super().__init__()
         self.config, self._context = config, context
         self.tokenizer: Tokenizer | None = None
+        self.generation_config: dict[str, Any] = {}  # the checkpoint's sampling settings
+        self._source: str | None = None  # the hub name or folder that it was loaded from
         self._spare: deque[tuple[object, DecodeStep]] = deque(maxlen=1)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_spare": deque(maxlen=1)}
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write the config, weights and tokenizer, for transformers or `from_pretrained`."""
-        export(Path(folder), self.config, self.state_dict(), self.tokenizer)
+        """Write the config, weights and tokenizer, for transformers or `from_pretrained`.
+
+        LoRA adapters are merged into the saved weights, and also written to `adapter/` for peft.
+        A tensor that the checkpoint has no place for is refused by name.
+        """
+        export(Path(folder).expanduser(), self)
 
     def generate(
         self, prompts: Sequence[Prompt] | Tensor, max_new_tokens: int = 100, **options: Any
@@ -136,7 +151,7 @@ class LanguageModel(nn.Module):
         with self._lent_step(len(prompts), capacity) if use_cache else nullcontext() as step:
             source = self._tokens(prompts, count, sample, step)
             for _ in range(count):
-                with _in_eval_mode(training):
+                with in_eval_mode(training):
                     tokens = next(source)
                 yield [token if live else None for token, live in zip(tokens, running)]
                 running = [live and token not in ends for token, live in zip(tokens, running)]
@@ -159,21 +174,28 @@ class LanguageModel(nn.Module):
             self._spare.append((key, step))
 
     def _tokens(
-        self, prompts: list[list[int]], count: int, sample: Sampler, step: DecodeStep | None
+        self,
+        prompts: list[list[int]],
+        count: int,
+        sample: Sampler,
+        step: DecodeStep | None,
+        cached: int = 0,
     ) -> Iterator[list[int]]:
-        """The next token of each sequence, `count` times."""
+        """The next token of each sequence, `count` times. The cache has `cached` tokens already."""
         context, burst = self._context, _BURST[self.head.weight.device.type]
         windows = [row[-context:] for row in self._begin(prompts, step.cache if step else None)]
         while count:
             room = min(count, context + 1 - max(map(len, windows))) if step else 1
-            drawn = self._draw(*self._read_windows(prompts, windows, step), sample, step)
+            drawn = self._draw(*self._read_windows(prompts, windows, step, cached), sample, step)
             for made in range(0, room, burst):
                 columns = list(itertools.islice(drawn, min(burst, room - made)))
                 for tokens in flow.cat(columns, dim=1).t().tolist():
+                    if NOT_FINITE in tokens:
+                        raise _non_finite_logits(self.head.weight.dtype)
                     yield tokens
                     for window, token in zip(windows, tokens):
                         window.append(token)
-            count -= room
+            count, cached = count - room, 0
             # Dropping a token moves all the others, so a full window drops half of them at once.
             half = (context + 1) // 2
             windows = [window[-half:] if len(window) > context else window for window in windows]
@@ -189,16 +211,21 @@ class LanguageModel(nn.Module):
             yield (tokens := sample(logits))
 
     def _read_windows(
-        self, prompts: list[list[int]], windows: list[list[int]], step: DecodeStep | None
+        self,
+        prompts: list[list[int]],
+        windows: list[list[int]],
+        step: DecodeStep | None,
+        cached: int,
     ) -> tuple[Tensor, Tensor]:
-        """Run whole sequences. Returns the last token's logits, and the next position."""
-        ids, mask = self._pad(windows)
+        """Run what is not cached. Returns the last token's logits, and the next position."""
+        ids, mask = self._pad([window[cached:] for window in windows])
         (batch, time), lengths = ids.shape, mask.sum(1)
         last = (flow.arange(batch, device=ids.device), lengths - 1)
         if step is None:
             return self._uncached_logits(prompts, ids)[last], lengths[:, None]
-        positions = flow.arange(time, device=ids.device).repeat(batch, 1)
-        return self.head(self._cached_features(ids, positions, step.cache)[last]), lengths[:, None]
+        positions = flow.arange(cached, cached + time, device=ids.device).repeat(batch, 1)
+        features = self._cached_features(ids, positions, step.cache)
+        return self.head(features[last]), cached + lengths[:, None]
 
     def _pad(self, rows: list[list[int]]) -> tuple[Tensor, Tensor]:
         """Token ids padded on the right, and a mask that is False on the padding."""
@@ -211,17 +238,19 @@ class LanguageModel(nn.Module):
         rows = prompts.tolist() if isinstance(prompts, Tensor) else prompts
         if isinstance(rows, str) or not len(rows) or isinstance(rows[0], int):
             raise ValueError("expected a list of prompts, each a text or a list of token ids")
-        encoded = []
+        encoded, vocab_size = [], len(self.tokens.weight)
         for prompt in rows:
             if isinstance(prompt, str):
                 prompt = self._text_tokenizer().encode(prompt)
             ids = prompt.tolist() if isinstance(prompt, Tensor) else [*map(operator.index, prompt)]
             if not ids:
-                raise ValueError("a prompt needs at least one token")
-            if stray := [token for token in ids if not 0 <= token < self.config.vocab_size]:
-                raise ValueError(
-                    f"token ids must be below {self.config.vocab_size}, got {stray[0]}"
-                )
+                if (start := self.config.start_token) is None or isinstance(self.config, T5Config):
+                    raise ValueError(
+                        "a prompt needs at least one token, since this model has no start token"
+                    )
+                ids = [start]
+            if stray := [token for token in ids if not 0 <= token < vocab_size]:
+                raise ValueError(f"token ids must be below {vocab_size}, got {stray[0]}")
             encoded.append(ids)
         return encoded
 

@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "relu": flow.relu,
+    "relu2": lambda x: flow.relu(x).square(),
     "silu": F.silu,
 }
 
@@ -34,6 +35,29 @@ class Projection(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         y = F.linear(input, self.weight)
         return y if self.bias is None else flow._C.bias_add(y, self.bias, axis=-1)
+
+
+class Head(nn.Linear):
+    """The output layer. With a cap, a logit x becomes cap * tanh(x / cap)."""
+
+    def __init__(self, width: int, vocab_size: int, cap: float | None, **place: Any) -> None:
+        super().__init__(width, vocab_size, bias=False, **place)
+        self.cap = cap
+
+    def forward(self, input: Tensor) -> Tensor:
+        logits = super().forward(input)
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+
+
+class OffsetRMSNorm(nn.RMSNorm):
+    """Gemma's norm, which multiplies by 1 + weight. The sum is float32, or it would lose bits."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = flow.promote_types(self.weight.dtype, flow.float32)
+        return F.rms_norm(x, self.normalized_shape, 1 + self.weight.to(wide), self.eps)
 
 
 class FeedForward(nn.Module):
@@ -54,7 +78,7 @@ class FeedForward(nn.Module):
         # One product gives the gate and the value.
         self.up = nn.Linear(width, 2 * hidden if gated else hidden, bias, **place)
         self.dropout = nn.Dropout(dropout)
-        self.down = Projection(hidden, width, bias, **place)
+        self.down: nn.Linear = Projection(hidden, width, bias, **place)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.dropout(self.activate(self.up(x))))

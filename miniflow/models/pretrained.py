@@ -6,19 +6,38 @@ import dataclasses
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import miniflow as flow
 from miniflow.models.configs import DecoderConfig, T5Config
 from miniflow.models.decoder import Decoder
-from miniflow.models.families import FAMILIES, HEAD, Stored, family_of, stored_tensors
-from miniflow.models.files import FileError, Settings, find_folder, read_json
-from miniflow.models.snapshot import CHECKPOINT, read_checkpoint, restore
+from miniflow.models.export import ADAPTER_CONFIG, UNFINISHED, check_no_adapter
+from miniflow.models.families import HEAD, Stored, config_from, family_of, stored_tensors
+from miniflow.models.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    FileError,
+    Settings,
+    find_folder,
+    read_json,
+)
+from miniflow.models.snapshot import CHECKPOINT, blaming_checkpoint, read_checkpoint, restore
 from miniflow.models.t5 import T5
-from miniflow.models.tokenizer import MAIN_FILE, SIDE_FILES, read_tokenizer
-from miniflow.models.weights import INDEX, SINGLE, Weights
+from miniflow.models.tokenizer import read_tokenizer
+from miniflow.models.tokenizer_files import TOKENIZER_FILES
+from miniflow.models.weights import Weights, find_weights
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-_SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, MAIN_FILE, *SIDE_FILES)
+_SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
+# Before generation_config.json, config.json held these.
+_SAMPLING_KEYS: tuple[str, ...] = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "num_beams",
+)
+_SAMPLING_KEYS += ("no_repeat_ngram_size", "length_penalty", "min_length", "max_length")
 
 
 def from_pretrained(
@@ -26,17 +45,20 @@ def from_pretrained(
     dtype: flow.dtype | None = None,
     device: str | flow.device | None = None,
 ) -> Decoder | T5:
-    """A GPT-2, Llama or T5 model in eval mode: by default float32, on the CPU.
+    """A decoder or T5 model in eval mode: by default float32, on the CPU.
 
     Takes a name on the Hugging Face hub, a checkpoint's folder, or a folder of `miniflow train`.
     """
     if dtype is not None and not (isinstance(dtype, flow.dtype) and dtype.is_floating_point):
         raise TypeError(f"from_pretrained: dtype must be a floating dtype, got {dtype!r}")
     folder = find_folder(name_or_folder, *_SMALL_FILES)
-    if (folder / CHECKPOINT).exists() and not (folder / CONFIG).exists():  # an unfinished run
-        return restore(read_checkpoint(folder), device=device, dtype=dtype).eval()
-    config = read_config(folder)  # a model that we cannot run is refused before its download
-    weights = Weights(find_folder(name_or_folder, SINGLE, "model-*.safetensors"))
+    check_no_adapter(folder)
+    is_finished = (folder / CONFIG).exists() and not (folder / UNFINISHED).exists()
+    if (folder / CHECKPOINT).exists() and not is_finished:
+        return _unfinished_model(folder, device=device, dtype=dtype).eval()
+    # A model that we cannot run is refused before its download.
+    config, generation_config = read_config(folder)
+    weights = Weights(find_weights(name_or_folder))
     config, plan = _match(config, weights, folder / CONFIG)
     tokenizer = read_tokenizer(folder)
 
@@ -49,26 +71,39 @@ def from_pretrained(
     for stored in plan:
         values = weights.read(stored.theirs).to(model.head.weight.device)
         state[stored.ours][stored.rows].copy_(values.t() if stored.transposed else values)
-    model.tokenizer = tokenizer
+    model.tokenizer, model.generation_config = tokenizer, generation_config
+    is_local = folder == Path(name_or_folder).expanduser()
+    model._source = str(folder.resolve()) if is_local else os.fspath(name_or_folder)
     return model.eval()
 
 
-def read_config(folder: Path) -> DecoderConfig | T5Config:
-    settings = Settings(read_json(folder / CONFIG), folder / CONFIG)
-    family = settings.choice("model_type", None, FAMILIES)
-    settings.only("quantization_config", None)
-    if settings.flag("use_sliding_window", True):
-        settings.only("sliding_window", None)
-    try:
-        config = family.read(settings)
-    except FileError:
-        raise
-    except ValueError as error:  # sizes that contradict each other
-        raise FileError(f"{settings.path}: {error}") from None
-    if (path := folder / GENERATION_CONFIG).exists():
-        ends = Settings(read_json(path), path).tokens("eos_token_id", None)
-        config = dataclasses.replace(config, end_tokens=ends or config.end_tokens)
-    return config
+def _unfinished_model(folder: Path, **place: Any) -> Decoder:
+    """The model that the run would export if it ended now."""
+    checkpoint = read_checkpoint(folder)
+    flow.empty(0, **place)  # a device that is not there is no fault of the checkpoint's
+    with blaming_checkpoint(folder):
+        model = restore(checkpoint, **place)
+    model._source = None  # the folder's model will change
+    return model.merge_lora() if checkpoint["lora"] else model
+
+
+def read_config(folder: Path) -> tuple[DecoderConfig | T5Config, dict[str, Any]]:
+    """The config, with the tokens that generation starts and ends with; and the other settings."""
+    values = read_json(folder / CONFIG)
+    config = config_from(Settings(values, folder / CONFIG))
+    if not (path := folder / GENERATION_CONFIG).exists():
+        return config, {key: values[key] for key in _SAMPLING_KEYS if values.get(key) is not None}
+    settings = Settings(read_json(path), path)
+    start_key = "decoder_start_token_id" if isinstance(config, T5Config) else "bos_token_id"
+    tokens: dict[str, Any] = {
+        "end_tokens": settings.tokens("eos_token_id", None) or config.end_tokens
+    }
+    if settings.token(start_key, None) not in (None, config.start_token):
+        tokens["start_token"] = settings.size(start_key, None, least=0, most=config.vocab_size - 1)
+    config = dataclasses.replace(config, **tokens)
+    taken = [start_key, "eos_token_id", "_from_model_config", "transformers_version"]
+    taken += ["pad_token_id"] * (settings.token("pad_token_id", None) == config.pad_token)
+    return config, {key: value for key, value in settings.values.items() if key not in taken}
 
 
 def _match(

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import miniflow as flow
+from miniflow.models import lora
 from miniflow.models.configs import DecoderConfig
 from miniflow.models.decoder import Decoder
-from miniflow.models.files import FileError
+from miniflow.models.files import FileError, from_fields
 from miniflow.models.tokenizer import tokenizer_from
 
 CHECKPOINT = "checkpoint.safetensors"
 # A new version needs a fixture in tests/fixtures, and the old ones must go on loading.
-RUN_FORMAT = 1
+RUN_FORMAT = 2
+_ABSENT_IN_FORMAT_1: dict[str, Any] = {"lora": None, "generation_config": {}, "source": None}
 
 
 def snapshot(model: Decoder) -> dict[str, Any]:
     """What a checkpoint holds of the model. Training adds its own keys."""
+    adapter = next(iter(lora.adapters_of(model).values()), None)
     return {
         "run_format": RUN_FORMAT,
         "config": dataclasses.asdict(model.config),
         "tokenizer": model.tokenizer.files if model.tokenizer else None,
+        "lora": adapter and {"rank": adapter.rank, "alpha": adapter.alpha},
+        "generation_config": model.generation_config,
+        "source": model._source,
         "weights": dict(model.state_dict()),
     }
 
@@ -32,15 +40,45 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
     checkpoint = flow.load(path, map_location="cpu")
     if not isinstance(checkpoint, dict) or "run_format" not in checkpoint:
         raise FileError(f"{path}: not a checkpoint of `miniflow train`")
-    if checkpoint["run_format"] != RUN_FORMAT:
-        found = f"has run format {checkpoint['run_format']}"
-        raise FileError(f"{path}: {found}, and this miniflow reads {RUN_FORMAT}; upgrade it")
-    return checkpoint
+    if (found := checkpoint["run_format"]) not in range(1, RUN_FORMAT + 1):
+        known = f"this miniflow reads 1 to {RUN_FORMAT}"
+        raise FileError(f"{path}: has run format {found}, and {known}; upgrade it")
+    return _ABSENT_IN_FORMAT_1 | checkpoint if found == 1 else checkpoint
+
+
+@contextlib.contextmanager
+def blaming_checkpoint(folder: Path) -> Iterator[None]:
+    """For code that only takes a checkpoint apart: whatever goes wrong there, the file is why."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        reason = (
+            f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        )
+        raise FileError(f"{folder / CHECKPOINT}: damaged ({reason[:300]})") from None
 
 
 def restore(checkpoint: dict[str, Any], **place: Any) -> Decoder:
-    model = Decoder(DecoderConfig(**checkpoint["config"]), initialize=False, **place)
-    model.load_state_dict(checkpoint["weights"])
+    config, weights = from_fields(DecoderConfig, checkpoint["config"]), checkpoint["weights"]
+    # A damaged size must not get as far as an allocation.
+    stored = sum(x.numel() for x in weights.values())
+    if config._least_parameters > stored:
+        raise ValueError(f"its config needs more than the {stored} weights that it holds")
+    model = Decoder(config, initialize=False, **place)
+    if checkpoint["lora"]:
+        model.add_lora(**checkpoint["lora"])
+    model.load_state_dict(weights)
+    model.generation_config = dict(checkpoint["generation_config"])
+    model._source = checkpoint["source"]
     if checkpoint["tokenizer"]:
         model.tokenizer = tokenizer_from(checkpoint["tokenizer"], CHECKPOINT)
     return model

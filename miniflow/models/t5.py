@@ -14,6 +14,7 @@ from miniflow.models.cache import Cache
 from miniflow.models.configs import T5Config
 from miniflow.models.language_model import LanguageModel, check_inputs
 from miniflow.models.layers import Attend, FeedForward, attention
+from miniflow.nn import functional as F
 
 AttendToSource = Callable[[Tensor], Tensor]  # takes the queries
 
@@ -58,19 +59,48 @@ class Heads(nn.Linear):
         return self(x).unflatten(-1, self.sizes).unbind(2)
 
 
+def widened(x: Tensor) -> Tensor:
+    """T5's residual stream outgrows float16, so it and the layers that add to it are float32."""
+    return x.float() if x.dtype == flow.float16 else x
+
+
+class WideLinear(nn.Linear):
+    """Ends a residual branch, and never in float16."""
+
+    def __init__(self, in_features: int, out_features: int, **place: Any) -> None:
+        if place.get("dtype") == flow.float16:
+            place["dtype"] = flow.float32
+        super().__init__(in_features, out_features, bias=False, **place)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype != flow.float16:
+            return super().forward(input)
+        with flow.autocast(input.device.type, enabled=False):
+            return F.linear(input.float(), self.weight.float())
+
+
+class Norm(nn.RMSNorm):
+    """Reads the residual stream, and returns to the dtype of the weights."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.rms_norm(widened(x), self.normalized_shape, widened(self.weight), self.eps)
+        return y.to(self.weight.dtype)
+
+
 class Block(nn.Module):
     def __init__(self, config: T5Config, in_decoder: bool, **place: Any) -> None:
         super().__init__()
         c, inner = config, config.heads * config.head_size
-        self.attention_norm = nn.RMSNorm(c.width, c.eps, **place)
+        self.attention_norm = Norm(c.width, c.eps, **place)
         self.qkv = Heads(c, 3, **place)
-        self.out = nn.Linear(inner, c.width, False, **place)
+        self.out = WideLinear(inner, c.width, **place)
         if in_decoder:
-            self.cross_norm = nn.RMSNorm(c.width, c.eps, **place)
+            self.cross_norm = Norm(c.width, c.eps, **place)
             self.cross_q, self.cross_kv = Heads(c, 1, **place), Heads(c, 2, **place)
-            self.cross_out = nn.Linear(inner, c.width, False, **place)
-        self.mlp_norm = nn.RMSNorm(c.width, c.eps, **place)
+            self.cross_out = WideLinear(inner, c.width, **place)
+        self.mlp_norm = Norm(c.width, c.eps, **place)
         self.mlp = FeedForward(c.width, c.hidden, c.activation, c.gated, False, c.dropout, **place)
+        self.mlp.down = WideLinear(c.hidden, c.width, **place)
         self.dropout = nn.Dropout(c.dropout)
 
     def forward(self, x: Tensor, attend: Attend, cross: AttendToSource | None) -> Tensor:
@@ -86,13 +116,13 @@ class Stack(nn.Module):
         layers = config.decoder_layers if is_decoder else config.layers
         self.relative = RelativeBias(config, not is_decoder, **place)
         self.blocks = nn.ModuleList([Block(config, is_decoder, **place) for _ in range(layers)])
-        self.norm = nn.RMSNorm(config.width, config.eps, **place)
+        self.norm = Norm(config.width, config.eps, **place)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
         self, x: Tensor, attends: list[Attend], crosses: list[AttendToSource] | None = None
     ) -> Tensor:
-        x = self.dropout(x)
+        x = self.dropout(widened(x))
         for i, block in enumerate(self.blocks):
             x = block(x, attends[i], crosses[i] if crosses else None)
         return self.dropout(self.norm(x))

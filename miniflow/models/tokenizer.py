@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
@@ -12,12 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from miniflow.models.files import FileError, import_hub_extra, read_json
+from miniflow.models.files import FileError, import_hub_extra
+from miniflow.models.tokenizer_files import (
+    MAIN_FILE,
+    SETTINGS_FILE,
+    named_tokens,
+    read_tokenizer_files,
+)
 
-MAIN_FILE = "tokenizer.json"
-# Not read here, but passed on for transformers' sake.
-SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_PLAIN_CONFIG = {"tokenizer_config.json": '{"tokenizer_class": "PreTrainedTokenizerFast"}'}
+Span = tuple[int, int]  # a token's characters in a text
+
+_PLAIN_CONFIG = {SETTINGS_FILE: '{"tokenizer_class": "PreTrainedTokenizerFast"}'}
+_NOT_A_TOKEN = "<no such token>"
+_BROKEN = "\N{REPLACEMENT CHARACTER}"  # how a part of a character's bytes is decoded
 
 
 class Tokenizer:
@@ -25,6 +33,10 @@ class Tokenizer:
 
     def __init__(self, files: dict[str, str], origin: object = MAIN_FILE) -> None:
         self.files, self._origin = files, origin
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return json.loads(self.files.get(SETTINGS_FILE, "{}"))
 
     @functools.cached_property
     def _engine(self) -> Any:
@@ -35,43 +47,82 @@ class Tokenizer:
             raise FileError(f"{self._origin}: not a valid tokenizer ({error})") from None
         engine.no_padding()
         engine.no_truncation()
+        engine.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        # With no token for unknown characters, BPE drops them. With one that is missing, it raises.
+        drops = isinstance(engine.model, tokenizers.models.BPE) and engine.model.unk_token is None
+        if drops and "ByteLevel" not in repr(engine.pre_tokenizer):
+            engine.model.unk_token = _NOT_A_TOKEN
         return engine
 
     @property
     def vocab_size(self) -> int:
-        return max(self._engine.get_vocab().values()) + 1
+        return max(self._engine.get_vocab().values(), default=-1) + 1
+
+    def named_token(self, name: str) -> int | None:
+        """The id of "eos_token" or the like, if the tokenizer has one."""
+        text = named_tokens(self.settings).get(name)
+        return None if text is None else self._engine.token_to_id(text)
+
+    def is_added(self, token: int) -> bool:
+        return token in self._engine.get_added_tokens_decoder()
 
     def encode(self, text: str) -> list[int]:
         """A prompt's tokens, with any start and end tokens that the model expects around it."""
+        with self._encoding(text):
+            return self._engine.encode(text).ids
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        """The tokens of the text alone, and where each is in it."""
+        with self._encoding(text):
+            encoding = self._engine.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    @contextlib.contextmanager
+    def _encoding(self, text: str) -> Iterator[None]:
+        """Says what is wrong with a text that cannot be encoded."""
         if not text.isascii() and text.encode(errors="replace").decode() != text:
-            raise ValueError(f"the text {text!a} is not valid Unicode")
-        return self._engine.encode(text).ids
+            raise ValueError(f"the text {text[:200]!a} is not valid Unicode")
+        engine = self._engine
+        try:
+            yield
+        except Exception as error:
+            if unknown := [x for x in set(text) if not _can_encode(engine, x)]:
+                raise _unknown_characters(unknown) from None
+            raise FileError(f"{self._origin}: cannot encode the text ({error})") from None
 
     def encode_pieces(self, pieces: list[str], follows: bool) -> NDArray[np.integer]:
         """Consecutive pieces of a long text, with no tokens added. `follows`: text came before."""
         # Some tokenizers mark the start of a text, so later pieces are read behind another word.
-        leads = [
-            "a" * (piece[0].isspace() and (follows or i > 0)) for i, piece in enumerate(pieces)
-        ]
-        texts = ["a", *(lead + piece for lead, piece in zip(leads, pieces))]
-        word, *rows = self._engine.encode_batch_fast(texts, add_special_tokens=False)
+        lead = "a" * _can_encode(self._engine, "a")
+        leads = [lead * (x[0].isspace() and (follows or i > 0)) for i, x in enumerate(pieces)]
+        texts = [lead, *(lead + piece for lead, piece in zip(leads, pieces))]
+        with self._encoding("".join(pieces)):
+            word, *rows = self._engine.encode_batch_fast(texts, add_special_tokens=False)
         skips = [len(word) * len(lead) for lead in leads]
         return np.concatenate([np.array(row.ids[n:], np.int64) for row, n in zip(rows, skips)])
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens spell nothing, and nor do the spare rows of a model's vocabulary."""
         return self._engine.decode(list(ids))
 
     def continue_text(self, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that `ids` add to `before`, as they arrive, in whole characters."""
-        known, fresh = list(before[-8:]), []  # a token's spelling depends on its neighbours
+        # A token's spelling depends on the tokens before it, which must start on a whole character.
+        tails = (list(before[-count:]) for count in range(8, 12))
+        known = next((x for x in tails if not self.decode(x).startswith(_BROKEN)), list(before))
+        fresh: list[int] = []
         for token in ids:
             fresh.append(token)
-            text = self.decode(known + fresh)[len(self.decode(known)) :]
-            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            if (text := self._addition(known, fresh)) and not text.endswith(_BROKEN):
                 yield text
                 known, fresh = fresh, []
         if fresh:
-            yield self.decode(known + fresh)[len(self.decode(known)) :]
+            yield self._addition(known, fresh)
+
+    def _addition(self, known: list[int], fresh: list[int]) -> str:
+        """One stray byte breaks a whole run of byte tokens, even those that were shown already."""
+        shown, whole = self.decode(known), self.decode(known + fresh)
+        return whole[len(shown) :] if whole.startswith(shown) else self.decode(fresh)
 
 
 class CharTokenizer(Tokenizer):
@@ -97,17 +148,33 @@ class CharTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self.encode_pieces([text], False).tolist()
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        return self.encode(text), [(i, i + 1) for i in range(len(text))]
+
+    def is_added(self, token: int) -> bool:
+        return False
+
     def encode_pieces(self, pieces: list[str], follows: bool) -> NDArray[np.integer]:
         text = "".join(pieces)
         ids = self._token_of[code_points(text)]
         if (ids < 0).any():
-            unknown = sorted(set(text).difference(self._characters))[:10]
-            names = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in unknown)
-            raise ValueError(f"the model's vocabulary has no {names}")
+            raise _unknown_characters(set(text).difference(self._characters))
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self._characters[token] for token in ids)
+        return "".join(self._characters[token] for token in ids if token < self.vocab_size)
+
+
+def _can_encode(engine: Any, text: str) -> bool:
+    with contextlib.suppress(Exception):
+        engine.encode(text, add_special_tokens=False)
+        return True
+    return False
+
+
+def _unknown_characters(characters: Iterable[str]) -> ValueError:
+    names = ", ".join(f"{x!r} (U+{ord(x):04X})" for x in sorted(characters)[:10])
+    return ValueError(f"the model's vocabulary has no {names}")
 
 
 def code_points(text: str) -> NDArray[np.uint32]:
@@ -129,20 +196,18 @@ def train_bpe(pieces: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def tokenizer_from(files: dict[str, str], origin: object) -> Tokenizer:
+    """Our character tokenizer is known by its spec. Saved by others, it is a BPE like any other."""
     spec = json.loads(files[MAIN_FILE])
     if spec.get("decoder") == {"type": "Fuse"}:
-        by_character = CharTokenizer(list(spec.get("model", {}).get("vocab", ())))
-        if json.loads(by_character.files[MAIN_FILE]) == spec:
-            return by_character
+        characters = list(spec.get("model", {}).get("vocab", ()))
+        if all(isinstance(x, str) and len(x) == 1 for x in characters):
+            by_character = CharTokenizer(characters)
+            if json.loads(by_character.files[MAIN_FILE]) == spec:
+                by_character.files = files
+                return by_character
     return Tokenizer(files, origin)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    path = folder / MAIN_FILE
-    if not path.exists():
-        return None
-    files = {MAIN_FILE: json.dumps(read_json(path))}
-    for name in SIDE_FILES:
-        if (folder / name).is_file():
-            files[name] = (folder / name).read_text("utf-8-sig", errors="replace")
-    return tokenizer_from(files, path)
+    files = read_tokenizer_files(folder)
+    return None if files is None else tokenizer_from(files, folder / MAIN_FILE)

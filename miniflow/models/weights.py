@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import glob
+import os
 from pathlib import Path
 
 from miniflow import Tensor
-from miniflow.models.files import FileError, Settings, read_json
+from miniflow.models.files import FileError, Settings, find_folder, read_json
 from miniflow.serialization.files import SafetensorsFile
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    index = Settings(read_json(folder / INDEX), folder / INDEX)
+    shard_of = index.section("weight_map").values
+    if not shard_of or any(not isinstance(s, str) or "/" in s for s in shard_of.values()):
+        raise index.error("weight_map", "must map tensor names to files in this folder")
+    return shard_of
+
+
+def find_weights(name_or_folder: str | os.PathLike[str]) -> Path:
+    """The model's folder, with a hub model's single file or the shards that its index lists."""
+    folder = find_folder(name_or_folder, SINGLE, INDEX)
+    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        return find_folder(name_or_folder, *map(glob.escape, set(read_index(folder).values())))
+    return folder
 
 
 class Weights:
@@ -27,10 +46,7 @@ class Weights:
             raise FileError(f"{folder}: has neither {SINGLE} nor {INDEX}{hint}")
 
     def _add_shards(self) -> None:
-        index = Settings(read_json(self.path), self.path)
-        shard_of = index.section("weight_map").values
-        if not shard_of or any(not isinstance(s, str) or "/" in s for s in shard_of.values()):
-            raise index.error("weight_map", "must map tensor names to files in this folder")
+        shard_of = read_index(self.path.parent)
         for shard in sorted(set(shard_of.values())):
             if not (path := self.path.parent / shard).is_file():
                 raise FileError(f"{path}: this shard is missing; {INDEX} lists it")

@@ -96,6 +96,9 @@ def test_padding_and_later_tokens_are_not_seen(family, device):
         ({"top_k": 99}, [0.1, 0.5, 0.15, 0.25]),
         ({"top_p": 0.8}, [0, 5 / 9, 1 / 6, 5 / 18]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"top_k": 0}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"top_p": 1e-60}, [0, 1, 0, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
     ],
 )
@@ -116,7 +119,7 @@ def test_sampling_frequencies(options, expected, device):
         (["text"], {}, "without a tokenizer"),
         ([[23]], {}, "below 23, got 23"),
         ([[1]], {"temperature": -1}, "temperature"),
-        ([[1]], {"top_k": 0}, "top_k"),
+        ([[1]], {"top_k": -1}, "top_k"),
         ([[1]], {"top_p": 1.5}, "top_p"),
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
     ],

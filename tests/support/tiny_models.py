@@ -5,7 +5,7 @@ import random
 import miniflow as flow
 from miniflow.models import T5, Decoder, DecoderConfig, T5Config
 
-FAMILIES = ["rope", "gpt2", "llama", "t5"]
+FAMILIES = ["rope", "gpt2", "llama", "modern", "t5"]
 VOCAB_SIZE = 23
 
 

@@ -1,0 +1,192 @@
+"""From conversations to batches of few shapes, so that lazy mode traces only a few times.
+
+A pass is one row, in which its conversations lie end to end. Conversations are dealt to the
+updates, and within those to the passes, so that the rows come out about equally long.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import miniflow as flow
+from miniflow import Tensor
+from miniflow.cli.conversations import Conversations
+from miniflow.cli.corpus import IGNORED
+from miniflow.models.chat_template import ChatTemplate
+from miniflow.models.files import FileError
+
+_FEWEST_TO_HOLD_OUT = 100  # in a smaller file, every conversation is there to be learned
+_MOST_HELD_OUT, _SAMPLED = 256, 64  # conversations, for the last validation and for the others
+_UPDATES_AT_ONCE = 32  # that are evened out against each other
+_UPDATES_FORESEEN = 256  # to choose the shapes
+_ALIGNMENT = 8  # tokens
+_SLACK = 1.15  # a shape is worth its trace if the next one is this much longer
+
+
+class Example(NamedTuple):
+    tokens: NDArray[np.int32]
+    picks: NDArray[np.intp]  # the positions whose next token is in a reply
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) - 1
+
+
+class Shape(NamedTuple):
+    length: int
+    picks: int
+
+    def holds(self, other: Shape) -> bool:
+        return self.length >= other.length and self.picks >= other.picks
+
+
+Rows = list[list[Example]]
+
+
+def tokenise(
+    source: Conversations, template: ChatTemplate, context: int
+) -> tuple[list[Example], str]:
+    """The examples, and a report on those that were too long."""
+    examples, cut, dropped = [], 0, []
+    for each in tqdm(source.all, "tokenising", delay=2, leave=False):
+        try:
+            ids, is_reply, is_cut = template.labelled(
+                each.messages, each.replies, context, each.variables
+            )
+        except ValueError as error:
+            raise FileError(f"{each.place}: {error}") from None
+        if len(picks := np.flatnonzero(is_reply[1:])):
+            examples.append(Example(np.array(ids[: picks[-1] + 2], np.int32), picks))
+            cut += is_cut
+        else:
+            dropped.append(each.place)
+    report = f"{len(source.all):,} conversations, {cut:,} cut to --context {context}, "
+    report += f"{len(dropped):,} dropped"
+    if dropped:
+        report += f" for having no reply within it (the first is {dropped[0]})"
+    if not examples:
+        raise FileError(f"{source.name}: {report}")
+    return examples, report
+
+
+class PackedCorpus:
+    """`rows` is the number of passes in an update, over all ranks."""
+
+    path = None  # the tokens are in memory
+
+    def __init__(self, examples: list[Example], rows: int) -> None:
+        self.rows, self.count = rows, sum(len(example.tokens) for example in examples)
+        self.mean_length = self.count / len(examples) - 1
+        is_large = len(examples) >= _FEWEST_TO_HOLD_OUT
+        self.held_out = min(len(examples) // 20, _MOST_HELD_OUT) if is_large else 0
+        # Files are often sorted by topic, so the last lines would be no fair sample.
+        shuffled = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
+        self.training = shuffled[self.held_out :]
+        self.validation = shuffled[: self.held_out] or shuffled
+
+    def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:
+        """The arguments of `PackedLoss` for `size` conversations, for step `start` and on.
+
+        They depend on the seed and the step alone, so a resumed run needs no other state.
+        """
+        foreseen = itertools.islice(self.updates(size, seed, 0), _UPDATES_FORESEEN)
+        shapes = _choose_shapes([_shape_of(rows) for rows in foreseen])
+        for rows in self.updates(size, seed, start):
+            needed = _shape_of(rows)
+            shape = next((shape for shape in shapes if shape.holds(needed)), None)
+            yield _tensors(rows, shape or _larger_shape(shapes[-1], needed), device)
+
+    def updates(self, size: int, seed: int, start: int) -> Iterator[Rows]:
+        count = max(1, min(_UPDATES_AT_ONCE, len(self.training) // size))
+        group, skip = divmod(start, count)
+        examples = self._epochs(seed, group * count * size)
+        while True:
+            updates = _deal(itertools.islice(examples, count * size), count)
+            for i in np.random.default_rng([seed, group, 1]).permutation(count)[skip:]:
+                yield _deal(updates[i], self.rows)
+            group, skip = group + 1, 0
+
+    def _epochs(self, seed: int, start: int) -> Iterator[Example]:
+        first_epoch, skip = divmod(start, len(self.training))
+        for epoch in itertools.count(first_epoch):
+            order = np.random.default_rng([seed, epoch]).permutation(len(self.training))
+            yield from (self.training[i] for i in order[skip:])
+            skip = 0
+
+    def validation_batches(
+        self, size: int, limit: int | None, device: str
+    ) -> list[tuple[Any, ...]]:
+        """The arguments of `PackedLoss`, then the number of targets. `size` changes no loss."""
+        chosen = self.validation[: None if limit is None else _SAMPLED]
+        batches = [[chosen[i : i + size]] for i in range(0, len(chosen), size)]
+        shapes = map(_shape_of, batches)
+        return [(*_tensors(x, shape, device), shape.picks) for x, shape in zip(batches, shapes)]
+
+
+def _deal(examples: Iterable[Example], hands: int) -> Rows:
+    """Equally many to each hand. The longest go first, each to the hand with the fewest tokens."""
+    longest_first = sorted(examples, key=lambda example: -example.length)
+    dealt: Rows = [[] for _ in range(hands)]
+    lightest = [(0, hand) for hand in range(hands)]
+    for example in longest_first:
+        total, hand = heapq.heappop(lightest)
+        dealt[hand].append(example)
+        if len(dealt[hand]) < len(longest_first) // hands:
+            heapq.heappush(lightest, (total + example.length, hand))
+    return dealt
+
+
+def _shape_of(rows: Rows) -> Shape:
+    return Shape(
+        max(sum(example.length for example in row) for row in rows),
+        max(sum(len(example.picks) for example in row) for row in rows),
+    )
+
+
+def _aligned(length: float, picks: float) -> Shape:
+    return Shape(*(_ALIGNMENT * math.ceil(size / _ALIGNMENT) for size in (length, picks)))
+
+
+def _choose_shapes(needed: list[Shape]) -> list[Shape]:
+    """Up to four shapes, shortest first, that hold a quarter, a half, 90% and all of `needed`."""
+    needed = sorted(needed)
+    shapes: list[Shape] = []
+    for share in (1, 0.9, 0.5, 0.25):
+        shape = _aligned(*map(max, zip(*needed[: math.ceil(share * len(needed))])))
+        if not shapes or shape.length * _SLACK < shapes[0].length:
+            shapes.insert(0, shape)
+    return shapes
+
+
+def _larger_shape(largest: Shape, needed: Shape) -> Shape:
+    """For the rare update that none of the chosen shapes holds."""
+    length = _aligned(largest.length * _SLACK, 0).length
+    while length < needed.length:
+        length = _aligned(length * 1.5, 0).length
+    return Shape(length, length)
+
+
+def _tensors(rows: Rows, shape: Shape, device: str) -> list[Tensor]:
+    inputs, positions = np.zeros((2, len(rows), shape.length), np.int64)
+    picks = np.zeros((len(rows), shape.picks), np.int64)
+    targets = np.full_like(picks, IGNORED)
+    for i, row in enumerate(rows):
+        start = picked = 0
+        for example in row:
+            place = slice(start, start + example.length)
+            inputs[i, place], positions[i, place] = example.tokens[:-1], range(example.length)
+            place = slice(picked, picked + len(example.picks))
+            picks[i, place] = start + example.picks
+            targets[i, place] = example.tokens[example.picks + 1]
+            start, picked = start + example.length, place.stop
+    # The rows' losses are averaged, and this makes that the mean over all their targets.
+    weights = np.full(len(rows), len(rows) / (targets != IGNORED).sum(), np.float32)
+    return [flow.from_numpy(x).to(device) for x in (inputs, positions, picks, targets, weights)]

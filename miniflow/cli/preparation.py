@@ -1,0 +1,184 @@
+"""A run's model and data: made from the flags, or taken up again from the checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import datetime
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+import miniflow as flow
+from miniflow.cli import run_folder
+from miniflow.cli.conversations import Conversations
+from miniflow.cli.corpus import (
+    Corpus,
+    Text,
+    has_whole_tokens,
+    make_tokenizer,
+    special_tokens,
+    token_type,
+    write_tokens,
+)
+from miniflow.cli.packing import PackedCorpus, tokenise
+from miniflow.cli.ranks import Ranks
+from miniflow.cli.recipe import Recipe, new_recipe, resumed_recipe, stored_recipe
+from miniflow.cli.trainer import Trainer
+from miniflow.models import Decoder, DecoderConfig, from_pretrained
+from miniflow.models.chat_template import ChatTemplate
+from miniflow.models.files import FileError, from_fields
+from miniflow.models.snapshot import blaming_checkpoint, read_checkpoint, restore, snapshot
+
+Source = Text | Conversations
+
+
+def start(args: argparse.Namespace, folder: Path, device: str, ranks: Ranks) -> Trainer:
+    if not args.overwrite:
+        ranks.by_leader(lambda: run_folder.check_unused(folder, args.resume))
+    if args.resume:
+        print(f"{folder}: has no checkpoint yet, so the run starts at step 0", file=sys.stderr)
+    recipe = new_recipe(args, device)
+    recipe.check(ranks.size)
+    if recipe.chat:
+        recipe.date = ranks.by_leader(lambda: datetime.date.today().isoformat())
+    source = _read_source(recipe, folder)
+    flow.manual_seed(recipe.seed)
+    if recipe.pretrained is None:
+        model = _new_model(recipe, source, device, ranks)
+    else:
+        model = _pretrained_model(recipe.pretrained, recipe, device)
+    return _trainer(model.train(), source, recipe, folder, ranks)
+
+
+def resume(args: argparse.Namespace, folder: Path, device: str, ranks: Ranks) -> Trainer:
+    checkpoint = read_checkpoint(folder)
+    with blaming_checkpoint(folder):
+        before = stored_recipe(checkpoint["recipe"])
+        step, digest = from_fields(int, checkpoint["step"], "step"), checkpoint["text_digest"]
+    recipe = resumed_recipe(args, before)
+    recipe.check(ranks.size)
+    if recipe.steps < step:
+        raise ValueError(f"--steps {recipe.steps}: the run has made {step} already")
+    source = _read_source(recipe, folder)
+    if source.digest != digest:
+        flag = "--chat" if before.chat else "--text"
+        paths = ", ".join(before.chat or before.text) or "the default text"
+        raise FileError(f"{source.name}: not the {flag} that the run began with ({paths})")
+    with blaming_checkpoint(folder):
+        model = restore(checkpoint, device=device)
+        if model.tokenizer is None:
+            raise KeyError("tokenizer")
+    trainer = _trainer(model, source, recipe, folder, ranks)
+    with blaming_checkpoint(folder):
+        trainer.restore(checkpoint)
+    return trainer
+
+
+def _read_source(recipe: Recipe, folder: Path) -> Source:
+    if recipe.chat:
+        return Conversations(recipe.chat, recipe.encoding, folder)
+    return Text(recipe.text, recipe.encoding, folder, recipe.text_field, recipe.follows_links)
+
+
+def _trainer(model: Decoder, source: Source, recipe: Recipe, folder: Path, ranks: Ranks) -> Trainer:
+    corpus: Corpus | PackedCorpus
+    if isinstance(source, Text):
+        corpus = _tokenise(source, model, recipe, folder, ranks)
+    else:
+        corpus = _pack(source, model, recipe, ranks)
+    c, tokens = model.config, recipe.batch_size * corpus.mean_length
+    # The least that a pass keeps for backward, which on a GPU is not the host's to hold.
+    kept = 16 * c.layers * c.width / ranks.size * (model.head.weight.device.type == "cpu")
+    _check_memory(tokens * (kept + 64 * recipe.accumulate), "--batch-size and --accumulate")
+    return Trainer(model, corpus, recipe, folder, source.digest, ranks)
+
+
+def _check_memory(least: float, flags: str) -> None:
+    """A size with a few zeros too many is refused now, and not by the system much later."""
+    if least > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        sizes = f"over {least / 2**30:,.0f} GiB of memory, and there are {memory / 2**30:,.0f}"
+        raise MemoryError(f"{flags} ask for {sizes}")
+
+
+def _tokenise(text: Text, model: Decoder, recipe: Recipe, folder: Path, ranks: Ranks) -> Corpus:
+    """Tokenises the text, unless the folder has its tokens already."""
+    tokenizer = model.tokenizer
+    assert tokenizer is not None
+    path = folder / run_folder.tokens_name(text.digest, tokenizer)
+    if is_new := not ranks.by_leader(lambda: has_whole_tokens(path)):
+        ranks.by_leader(lambda: write_tokens(text, tokenizer, path))
+    try:
+        corpus = Corpus(path, token_type(tokenizer), recipe.context, text.name)
+        if tokenizer.vocab_size > model.config.vocab_size:
+            _check_tokens([corpus.training, corpus.validation], model, text.name)
+    except FileError:
+        if ranks.leads and is_new:
+            path.unlink()
+        raise
+    return corpus
+
+
+def _check_tokens(parts: list[NDArray[Any]], model: Decoder, name: str) -> None:
+    if (largest := max(int(part.max()) for part in parts)) >= (size := model.config.vocab_size):
+        raise FileError(f"{name}: holds the added token {largest}, and the model has only {size}")
+
+
+def _pack(source: Conversations, model: Decoder, recipe: Recipe, ranks: Ranks) -> PackedCorpus:
+    """Also has the model stop at the token with which its template ends a reply."""
+    try:
+        date = datetime.datetime.fromisoformat(recipe.date)
+        template = ChatTemplate(model.tokenizer, model.config.end_tokens, date)
+    except ValueError as error:
+        raise ValueError(f"{recipe.pretrained or recipe.tokenizer}: {error}") from None
+    model.config = dataclasses.replace(model.config, end_tokens=template.end_tokens)
+    examples, report = tokenise(source, template, recipe.context)
+    _check_tokens([example.tokens for example in examples], model, source.name)
+    corpus = PackedCorpus(examples, recipe.accumulate * ranks.size)
+    few = "too few to hold any out, so validation uses them too"
+    print(f"{source.name}: {report}; {f'{corpus.held_out} held out' if corpus.held_out else few}")
+    return corpus
+
+
+def _new_model(recipe: Recipe, source: Source, device: str, ranks: Ranks) -> Decoder:
+    text: Any = source  # only "char" and "bpe" read it, and neither goes with --chat
+    tokenizer = ranks.by_leader(lambda: make_tokenizer(recipe.tokenizer, recipe.vocab_size, text))
+    names = ("context", "layers", "width", "heads", "kv_heads", "dropout")
+    fields: dict[str, Any] = {name: getattr(recipe, name) for name in names}
+    if recipe.tokenizer not in ("char", "bpe"):
+        fields |= special_tokens(recipe.tokenizer, tokenizer)
+    config = DecoderConfig.standard(recipe.arch, vocab_size=tokenizer.vocab_size, **fields)
+    # A weight has a gradient and at least one number in the optimizer.
+    _check_memory(12 * config._least_parameters, "--layers, --width and --context")
+    model = Decoder(config, device=device)
+    model.tokenizer = tokenizer
+    return model
+
+
+def _pretrained_model(name: str, recipe: Recipe, device: str) -> Decoder:
+    """Also completes the recipe with the model's sizes."""
+    model = from_pretrained(name, device=device)
+    if not isinstance(model, Decoder):
+        raise ValueError(f"--from {name}: only decoders are fine-tuned, and not T5")
+    config = model.config
+    if model.tokenizer is None:
+        raise FileError(f"{name}: has no tokenizer.json, nor vocab.json and merges.txt")
+    # Added tokens may lie beyond the model, as Gemma's for images does, until a text uses one.
+    beyond = range(config.vocab_size, model.tokenizer.vocab_size)
+    if not all(map(model.tokenizer.is_added, beyond)):
+        sizes = f"{model.tokenizer.vocab_size} tokens, and config.json only {config.vocab_size}"
+        raise FileError(f"{name}: tokenizer.json has {sizes}")
+    if recipe.context > config.context:
+        raise ValueError(f"--context {recipe.context}: {name} takes at most {config.context}")
+    recipe.context = recipe.context or min(1024 if recipe.chat else 256, config.context)
+    for size in ("arch", "layers", "heads", "kv_heads", "width"):
+        setattr(recipe, size, getattr(config, size))
+    if (p := recipe.dropout) is not None:
+        model.config = dataclasses.replace(
+            config, dropout=p, attention_dropout=p, embedding_dropout=p
+        )
+        model = restore(snapshot(model), device=device)
+    return model.add_lora(recipe.lora) if recipe.lora else model
