@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,8 +12,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from chat_models import chat_model
 from paths import FIXTURES, SUPPORT
-from tiny_models import sample_text, tiny_model
+from tiny_models import logits_of, sample_text, tiny_model
 
 import miniflow as flow
 from miniflow.cli import main
@@ -65,7 +67,7 @@ def before_step(step, action):
         yield
 
 
-@pytest.mark.parametrize("arch", ["rope", "gpt2", "llama"])
+@pytest.mark.parametrize("arch", ["rope", "gpt2", "llama", "modern --optimizer muon"])
 def test_both_modes_learn_alike(arch, device):
     flags = f"--arch {arch} --dropout 0.1 --accumulate 2 --lr 0.02 --precision float32"
     assert train(flags, device) == train(f"{flags} --mode eager --out eager", device) == 0
@@ -238,6 +240,10 @@ def test_a_run_leaves_a_picture_of_its_losses(monkeypatch):
         ("--context 999", "needs 9991"),
         ("--width 6", "even head size"),
         ("--vocab-size 500", "goes with --tokenizer bpe"),
+        ("--tokenizer bpe --vocab-size 100000000", "from 256 to 4194304"),
+        ("--layers 2000000000", "GiB of memory"),
+        ("--accumulate 2000000000", "GiB of memory"),
+        ("--text-field text", "a.txt, line 1: not valid JSON"),
         ("--out a.txt", "must be a folder"),
     ],
 )
@@ -262,3 +268,57 @@ def test_damaged_tokens_are_made_again(damage):
     tokens.write_bytes(damage(whole))
     assert tokens.read_bytes() != whole and train("--resume") == 0
     assert tokens.read_bytes() == whole and outcome() == outcome("unbroken")
+
+
+def contents(folder):
+    return {x.name: x.read_bytes() for x in Path(folder).iterdir() if x.suffix != ".bin"}
+
+
+def test_a_model_stays_until_its_replacement_is_whole(capsys):
+    train("--mode eager")
+    before, logits = contents("run"), logits_of(flow.models.from_pretrained("run"))
+    again = "--from run --overwrite --mode eager --eval-every 5"
+    with before_step(2, lambda: 1e38):
+        assert "no checkpoint was saved" in refusal(capsys, train(again, sizes=""))
+    assert contents("run") == before
+    with before_step(7, lambda: 1e38):
+        assert "keeps step 6" in refusal(capsys, train(f"{again} --save-every 3", sizes=""))
+    assert (logits_of(flow.models.from_pretrained("run")) == logits).all()
+
+    with before_step(7, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert train("--resume", sizes="") == 143
+    assert contents("run")["model.safetensors"] == before["model.safetensors"]
+    assert (logits_of(flow.models.from_pretrained("run")) != logits).any()  # the run's latest
+    assert train("--resume", sizes="") == 0 and contents("run").keys() == before.keys()
+    assert [line["step"] for line in metrics()] == [0, 5, 10, 12]
+
+
+def test_the_suggested_commands_can_be_pasted(capsys):
+    command = ["train", "--text", "a.txt", "--steps", "3", "--mode", "eager", *TINY.split()]
+    with before_step(1, lambda: signal.raise_signal(signal.SIGTERM)):
+        main([*command, "--out=-my run's"])
+    assert main(shlex.split(capsys.readouterr().err.split("`")[1])[1:]) == 0
+    suggestion = shlex.split(capsys.readouterr().out.split("`")[1])
+    assert suggestion[:3] == ["miniflow", "generate", "./-my run's"]
+
+
+@pytest.mark.parametrize("section", [None, "recipe", "config", "weights", "optimizer"])
+def test_a_damaged_checkpoint_is_named(section, capsys):
+    shutil.copytree(FIXTURES / "run-format-1", "run")
+    whole = flow.load(path := "run/checkpoint.safetensors")
+    keys = {None: list(whole), "recipe": ["steps", "lr"], "config": ["width", "arch"]}
+    for key in keys.get(section) or list(whole[section])[:2]:
+        for damage in ("lost", "replaced"):
+            part = {name: x for name, x in whole.get(section, whole).items() if name != key}
+            part |= {key: [1]} if damage == "replaced" else {"other": 1}
+            flow.save(whole | {section: part} if section else part, path)
+            assert "checkpoint.safetensors" in refusal(capsys, train("--resume")), (key, damage)
+
+
+def test_a_borrowed_tokenizer_brings_its_end_token():
+    pytest.importorskip("tokenizers")
+    chat_model(end_tokens=(7,)).save_pretrained("base")
+    assert train("--tokenizer base --mode eager --steps 1") == 0
+    model = flow.models.from_pretrained("run")
+    start, end = model.tokenizer.encode("<s></s>")
+    assert (model.config.start_token, model.config.end_tokens) == (start, (end, 7))

@@ -1,6 +1,9 @@
 """Training text as users save it, and its way to batches."""
 
+import bz2
+import gzip
 import itertools
+import lzma
 
 import numpy as np
 import pytest
@@ -118,3 +121,47 @@ def test_batches_stay_in_their_split_and_validation_sees_each_token_once(tmp_pat
     assert sorted(targets[counted]) == list(range(451, 500))
     assert (inputs + 1 == targets)[counted].all()
     assert [count for _, _, count in batches] == counted.sum((1, 2)).tolist()
+
+
+def test_links_lead_into_folders_and_a_circle_ends(tmp_path):
+    for name in ("texts/a.txt", "texts/c.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name[-5])
+    (tmp_path / "texts/b").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "texts")
+    folders = [str(tmp_path / "texts")]
+    assert "".join(Text(folders, None, tmp_path / "run").pieces("")) == "a\nb\nc"
+    assert "".join(Text(folders, None, tmp_path / "run", follows_links=False).pieces("")) == "a\nc"
+    (tmp_path / "texts/d").symlink_to(tmp_path / "gone")
+    with pytest.raises(ValueError, match="texts/d: a broken link"):
+        Text(folders, None, tmp_path / "run")
+
+
+def test_gzip_is_read_by_its_suffix_and_named_without_it(tmp_path):
+    packed = gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16"))
+    (path := tmp_path / "input.txt.GZ").write_bytes(packed)
+    assert "".join(reader.read_pieces([path], None)) == TEXT
+    for damaged in (packed[:-9], packed[:30] + packed[31:], TEXT.encode()):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="not a whole gzip file"):
+            list(reader.read_pieces([path], None))
+    for name, module in (("gzip", gzip), ("bzip2", bz2), ("xz", lzma)):
+        with pytest.raises(ValueError, match=f"input.txt: compressed with {name}"):
+            pieces_of(tmp_path, module.compress(b"text"), "latin-1")
+
+
+def test_a_field_of_json_lines(tmp_path, capsys, monkeypatch):
+    path = tmp_path / "input.jsonl"
+    path.write_text('{"text": "caf\\u00e9\\r\\nb", "n": 1}\n\n{"text": "c"}\n')
+
+    def text_of(field):
+        return "".join(Text([str(path)], None, tmp_path / "run", field).pieces(""))
+
+    assert text_of("text") == "café\nb\nc" and not capsys.readouterr().err
+    assert text_of(None) == path.read_text() and "--text-field" in capsys.readouterr().err
+    for field, message in (("n", "line 1: 'n' must be a string"), ("body", 'only ."text", "n"')):
+        with pytest.raises(ValueError, match=message):
+            text_of(field)
+    monkeypatch.setattr(reader, "_LONGEST_LINE", 20)
+    with pytest.raises(ValueError, match="line 1: over 20 characters"):
+        text_of("text")

@@ -2,13 +2,14 @@
 
 import copy
 import itertools
+import math
 
 import numpy as np
 import pytest
 from tiny_models import FAMILIES, logits_of, sample_text, tiny_model
 
 import miniflow as flow
-from miniflow.models import language_model
+from miniflow.models import RopeScaling, language_model
 from miniflow.models.sampling import Sampler
 from miniflow.models.tokenizer import CharTokenizer, train_bpe
 
@@ -143,3 +144,66 @@ def test_streamed_text_never_splits_a_character():
     pieces = list(tokenizer.continue_text(ids[:1], iter(ids[1:])))
     assert len(ids) > len(text) and len(pieces) > 5
     assert "".join(itertools.chain("a", pieces)) == text
+
+
+def test_windows_and_scaled_positions_agree_with_the_cache(device):
+    scaling = RopeScaling(kind="llama3", factor=4, original_context=16, fast_turns=2)
+    options = {"window": 4, "windowed_layers": (0,), "window_rope_base": 30.0}
+    model = tiny_model("modern", device, rope_scaling=scaling, post_norms=True, **options)
+    drawn = model.generate(PROMPTS, 20, temperature=2, seed=0)
+    assert model.generate(PROMPTS, 20, temperature=2, seed=0, use_cache=False) == drawn
+
+
+@pytest.mark.parametrize("family", ["gpt2", "modern"])
+def test_packed_sequences_give_the_logits_of_each_alone(family, device):
+    model, parts = tiny_model(family, device), [[5, 6, 7], [1, 2, 3, 4]]
+    ids, positions, part = flow.tensor(
+        [[[5, 6, 7, 1, 2, 3, 4]], [[0, 1, 2, 0, 1, 2, 3]], [[0, 0, 0, 1, 1, 1, 1]]], device=device
+    )
+    packed = model(ids, (part.t() == part)[None, None], positions).detach().cpu().numpy()
+    alone = np.concatenate([logits_of(model, [row]) for row in parts], axis=1)
+    np.testing.assert_allclose(packed, alone, rtol=1e-4, atol=1e-5)
+    for bad in (positions[:, 1:], positions.float(), positions[0]):
+        with pytest.raises(ValueError, match="position_ids"):
+            model(ids, position_ids=bad)
+
+
+def test_the_padding_row_gets_no_gradient():
+    model = tiny_model("llama", tied=False, pad_token=2)
+    model(flow.tensor([[1, 2, 3]])).square().sum().backward()
+    assert (model.tokens.weight.grad[:4] != 0).any(1).tolist() == [False, True, False, True]
+
+
+def test_an_empty_prompt_begins_with_the_start_token():
+    model = tiny_model("gpt2", start_token=2)
+    model.tokenizer = CharTokenizer(
+        "abc"
+    )  # smaller than the model, whose other tokens spell nothing
+    options = {"temperature": 5, "seed": 0, "use_cache": False}
+    (ids,) = model.generate([[2]], 20, **options)
+    assert max(ids) > 2 and model.generate([[]], 20, **options) == [ids]
+    assert model.generate([""], 20, **options) == ["".join("abc"[i] for i in ids if i < 3)]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 3, "use_cache": False}])
+def test_non_finite_logits_are_an_error(value, options, device, monkeypatch):
+    """They begin at the third token, in the middle of a burst."""
+    monkeypatch.setitem(language_model._BURST, device, 4)
+    model, seen = tiny_model("gpt2", device, layers=1), flow.zeros((), device=device)
+    spoiled = flow.arange(23, device=device) == 11
+    model.head.register_forward_hook(
+        lambda _, x, y: y.masked_fill(spoiled & (seen.add_(1) > 2), value)
+    )
+    tokens = model.stream([[1]], 8, **options)
+    assert all(next(tokens)[0] >= 0 for _ in range(2))
+    with pytest.raises(FloatingPointError, match="non-finite"):
+        next(tokens)
+
+
+def test_t5s_residual_stream_may_outgrow_float16(device):
+    model = tiny_model("t5", device)
+    for block in (*model.encoder.blocks, *model.decoder.blocks):
+        block.mlp.down.weight.detach().mul_(3e4)
+    expected = logits_of(model)
+    assert np.linalg.norm(logits_of(model.half()) - expected) < 0.02 * np.linalg.norm(expected)
