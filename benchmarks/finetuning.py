@@ -4,8 +4,9 @@
 
 The model has the sizes of SmolLM2-135M, and random weights. miniflow runs the update of `miniflow
 train --chat --lora`. Every contender gets the same conversations in each update, and starts from
-the same adapter. Padding counts for no one's tokens. The ratio is against the quickest peer, and
-a row fails if the losses do not agree.
+the same adapter. The tokens are those of the conversations: padding never counts, and the system
+message counts for each conversation, though miniflow runs it once a pass. The ratio is against the
+quickest peer, and a row fails if the losses do not agree.
 """
 
 import argparse
@@ -31,25 +32,28 @@ from miniflow.cli.steps import make_optimizer, make_steps
 
 SIZES = {"vocab_size": 49152, "context": 8192, "layers": 30, "width": 576, "hidden": 1536}
 SIZES |= {"heads": 9, "kv_heads": 3, "rope_base": 1e5}
-# The shortest and longest prompt and reply, in tokens.
-WORKLOADS = {"facts": ((35, 50), (8, 25)), "dialogues": ((40, 200), (30, 300))}
+# SmolLM2's template starts every conversation with the same system message and "user".
+TEMPLATE_START = 24
+# The shortest and longest prompt and reply, in tokens, with the template's.
+WORKLOADS = {"facts": ((37, 50), (8, 25)), "dialogues": ((40, 200), (30, 300))}
 PEERS = {
     "padded": "each batch is padded to its longest conversation, as in transformers' Trainer",
     "packed": "one row without padding, and logits for the replies alone",
-    "compiled": "packed into miniflow's shapes, under torch.compile",
+    "compiled": "packed into a few shapes, under torch.compile",
 }
 LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 5e-2}
 RATE = 1e-4
 Step = Callable[[], Any]
 
 
-def make_corpus(workload: str) -> PackedCorpus:
+def make_corpus(workload: str, shares_starts: bool) -> PackedCorpus:
     random, examples = np.random.default_rng(0), []
     for _ in range(96):
         prompt, reply = (random.integers(*limits) for limits in WORKLOADS[workload])
         tokens = random.integers(SIZES["vocab_size"], size=prompt + reply, dtype=np.int32)
+        tokens[:TEMPLATE_START] = range(TEMPLATE_START)
         examples.append(Example(tokens, np.arange(prompt - 1, prompt + reply - 1)))
-    return PackedCorpus(examples, rows=1)
+    return PackedCorpus(examples, 1, shares_starts)
 
 
 def our_step(model: Any, corpus: PackedCorpus, size: int, device: str) -> Step:
@@ -62,7 +66,7 @@ def our_step(model: Any, corpus: PackedCorpus, size: int, device: str) -> Step:
 
 
 def padded(corpus: PackedCorpus, size: int) -> Iterator[dict[str, Any]]:
-    for (examples,) in corpus.updates(size, 0, 0):
+    for ((examples, _),) in corpus.updates(size, 0, 0):
         ids, mask = np.zeros((2, size, max(len(x.tokens) for x in examples)), np.int64)
         labels = np.full_like(ids, IGNORED)
         for i, (tokens, picks) in enumerate(examples):
@@ -72,10 +76,9 @@ def padded(corpus: PackedCorpus, size: int) -> Iterator[dict[str, Any]]:
 
 
 def packed(corpus: PackedCorpus, size: int, trims: bool) -> Iterator[dict[str, Any]]:
-    for (examples,), batch in zip(corpus.updates(size, 0, 0), corpus.batches(size, 0, 0, "cpu")):
-        ids, positions, picks, targets, _ = (x.numpy() for x in batch)
-        length = sum(x.length for x in examples) if trims else None
-        count = sum(len(x.picks) for x in examples) if trims else None
+    for (row,), batch in zip(corpus.updates(size, 0, 0), corpus.batches(size, 0, 0, "cpu")):
+        ids, positions, _, picks, targets, _ = (x.numpy() for x in batch)
+        length, count = row.shape if trims else (None, None)
         yield {
             "input_ids": ids[:, :length],
             "position_ids": positions[:, :length],
@@ -117,20 +120,18 @@ def timed(step: Step, count: int) -> tuple[float, float]:
 
 def measure(workload: str, args: argparse.Namespace) -> dict[str, Any]:
     flow.manual_seed(0)
-    config, corpus = flow.models.DecoderConfig.standard("llama", **SIZES), make_corpus(workload)
+    config = flow.models.DecoderConfig.standard("llama", **SIZES | {"layers": args.layers})
     model = flow.models.Decoder(config, device=args.device).add_lora(args.rank)
-    common = (corpus, args.batch_size, args.device)
+    corpus, common = make_corpus(workload, False), (args.batch_size, args.device)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)  # the adapter is still zero, so this is also the base model
-        steps = {"miniflow": our_step(model, *common)}
-        steps |= {name: their_step(name, Path(folder), *common) for name in args.peers}
-    count, updates = (
-        args.steps or (24 if args.device == "cuda" else 3),
-        corpus.updates(args.batch_size, 0, 0),
-    )
+        steps = {"miniflow": our_step(model, make_corpus(workload, True), *common)}
+        steps |= {name: their_step(name, Path(folder), corpus, *common) for name in args.peers}
+    count = args.steps or (24 if args.device == "cuda" else 3)
+    updates = corpus.updates(args.batch_size, 0, 0)
     rounds = []
     for _ in range(1 + args.rounds):  # the first one holds the compiling, and is shown apart
-        tokens = sum(x.length for (row,) in itertools.islice(updates, count) for x in row)
+        tokens = sum(row.shape.length for (row,) in itertools.islice(updates, count))
         seconds, losses = zip(*(timed(step, count) for step in steps.values()))
         if not max(losses) - min(losses) < LOSS_TOLERANCE[args.device]:
             raise SystemExit(f"{workload}: the losses differ: {dict(zip(steps, losses))}")
@@ -156,6 +157,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["padded", "packed"])
     parser.add_argument("--batch-size", type=int, default=4, help="conversations in an update")
     parser.add_argument("--rank", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=SIZES["layers"])
     parser.add_argument("--steps", type=int, help="in a round (cpu: 3, cuda: 24)")
     parser.add_argument("--rounds", type=int, default=5, help="turns of each, after a first one")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

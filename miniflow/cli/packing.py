@@ -1,7 +1,8 @@
 """From conversations to batches of few shapes, so that lazy mode traces only a few times.
 
-A pass is one row, in which its conversations lie end to end. Conversations are dealt to the
-updates, and within those to the passes, so that the rows come out about equally long.
+A pass is one row, in which its conversations lie end to end. The start that they all share, such
+as the system message, is there only once. Conversations are dealt to the updates, and within those
+to the passes, so that the rows come out about equally long.
 """
 
 from __future__ import annotations
@@ -48,7 +49,14 @@ class Shape(NamedTuple):
         return self.length >= other.length and self.picks >= other.picks
 
 
-Rows = list[list[Example]]
+class Row(NamedTuple):
+    examples: list[Example]
+    shared: int  # tokens at the start of them all
+
+    @property
+    def shape(self) -> Shape:
+        length = self.shared + sum(example.length - self.shared for example in self.examples)
+        return Shape(length, sum(len(example.picks) for example in self.examples))
 
 
 def tokenise(
@@ -78,11 +86,15 @@ def tokenise(
 
 
 class PackedCorpus:
-    """`rows` is the number of passes in an update, over all ranks."""
+    """`rows` is the number of passes in an update, over all ranks.
+
+    A window counts places in the row and not positions, so a model that has one cannot share starts.
+    """
 
     path = None  # the tokens are in memory
 
-    def __init__(self, examples: list[Example], rows: int) -> None:
+    def __init__(self, examples: list[Example], rows: int, shares_starts: bool = True) -> None:
+        self.shares_starts = shares_starts
         self.rows, self.count = rows, sum(len(example.tokens) for example in examples)
         self.mean_length = self.count / len(examples) - 1
         is_large = len(examples) >= _FEWEST_TO_HOLD_OUT
@@ -104,15 +116,20 @@ class PackedCorpus:
             shape = next((shape for shape in shapes if shape.holds(needed)), None)
             yield _tensors(rows, shape or _larger_shape(shapes[-1], needed), device)
 
-    def updates(self, size: int, seed: int, start: int) -> Iterator[Rows]:
+    def updates(self, size: int, seed: int, start: int) -> Iterator[list[Row]]:
         count = max(1, min(_UPDATES_AT_ONCE, len(self.training) // size))
         group, skip = divmod(start, count)
         examples = self._epochs(seed, group * count * size)
         while True:
             updates = _deal(itertools.islice(examples, count * size), count)
             for i in np.random.default_rng([seed, group, 1]).permutation(count)[skip:]:
-                yield _deal(updates[i], self.rows)
+                yield [self._row(hand) for hand in _deal(updates[i], self.rows)]
             group, skip = group + 1, 0
+
+    def _row(self, examples: list[Example]) -> Row:
+        limit = min(example.picks[0] for example in examples) if self.shares_starts else 0
+        starts = np.stack([example.tokens[:limit] for example in examples])
+        return Row(examples, int((starts == starts[0]).all(0).cumprod().sum()))
 
     def _epochs(self, seed: int, start: int) -> Iterator[Example]:
         first_epoch, skip = divmod(start, len(self.training))
@@ -126,15 +143,14 @@ class PackedCorpus:
     ) -> list[tuple[Any, ...]]:
         """The arguments of `PackedLoss`, then the number of targets. `size` changes no loss."""
         chosen = self.validation[: None if limit is None else _SAMPLED]
-        batches = [[chosen[i : i + size]] for i in range(0, len(chosen), size)]
-        shapes = map(_shape_of, batches)
-        return [(*_tensors(x, shape, device), shape.picks) for x, shape in zip(batches, shapes)]
+        rows = [self._row(chosen[i : i + size]) for i in range(0, len(chosen), size)]
+        return [(*_tensors([row], row.shape, device), row.shape.picks) for row in rows]
 
 
-def _deal(examples: Iterable[Example], hands: int) -> Rows:
+def _deal(examples: Iterable[Example], hands: int) -> list[list[Example]]:
     """Equally many to each hand. The longest go first, each to the hand with the fewest tokens."""
     longest_first = sorted(examples, key=lambda example: -example.length)
-    dealt: Rows = [[] for _ in range(hands)]
+    dealt: list[list[Example]] = [[] for _ in range(hands)]
     lightest = [(0, hand) for hand in range(hands)]
     for example in longest_first:
         total, hand = heapq.heappop(lightest)
@@ -144,11 +160,8 @@ def _deal(examples: Iterable[Example], hands: int) -> Rows:
     return dealt
 
 
-def _shape_of(rows: Rows) -> Shape:
-    return Shape(
-        max(sum(example.length for example in row) for row in rows),
-        max(sum(len(example.picks) for example in row) for row in rows),
-    )
+def _shape_of(rows: list[Row]) -> Shape:
+    return Shape(*map(max, zip(*(row.shape for row in rows))))
 
 
 def _aligned(length: float, picks: float) -> Shape:
@@ -174,19 +187,22 @@ def _larger_shape(largest: Shape, needed: Shape) -> Shape:
     return Shape(length, length)
 
 
-def _tensors(rows: Rows, shape: Shape, device: str) -> list[Tensor]:
+def _tensors(rows: list[Row], shape: Shape, device: str) -> list[Tensor]:
+    """A token's owner is the number of its conversation, 0 in the shared start and -1 in padding."""
     inputs, positions = np.zeros((2, len(rows), shape.length), np.int64)
     picks = np.zeros((len(rows), shape.picks), np.int64)
-    targets = np.full_like(picks, IGNORED)
-    for i, row in enumerate(rows):
-        start = picked = 0
-        for example in row:
-            place = slice(start, start + example.length)
-            inputs[i, place], positions[i, place] = example.tokens[:-1], range(example.length)
-            place = slice(picked, picked + len(example.picks))
-            picks[i, place] = start + example.picks
-            targets[i, place] = example.tokens[example.picks + 1]
-            start, picked = start + example.length, place.stop
+    owners, targets = np.full_like(inputs, -1), np.full_like(picks, IGNORED)
+    for i, (examples, shared) in enumerate(rows):
+        inputs[i, :shared], positions[i, :shared] = examples[0].tokens[:shared], range(shared)
+        owners[i, :shared], start, picked = 0, shared, 0
+        for owner, (tokens, own_picks) in enumerate(examples, 1):
+            place = slice(start, start + len(tokens) - 1 - shared)
+            inputs[i, place], owners[i, place] = tokens[shared:-1], owner
+            positions[i, place] = np.arange(shared, len(tokens) - 1)
+            slots = slice(picked, picked + len(own_picks))
+            picks[i, slots], targets[i, slots] = start + own_picks - shared, tokens[own_picks + 1]
+            start, picked = place.stop, slots.stop
     # The rows' losses are averaged, and this makes that the mean over all their targets.
     weights = np.full(len(rows), len(rows) / (targets != IGNORED).sum(), np.float32)
-    return [flow.from_numpy(x).to(device) for x in (inputs, positions, picks, targets, weights)]
+    arrays = (inputs, positions, owners, picks, targets, weights)
+    return [flow.from_numpy(array).to(device) for array in arrays]

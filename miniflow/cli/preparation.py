@@ -58,7 +58,8 @@ def resume(args: argparse.Namespace, folder: Path, device: str, ranks: Ranks) ->
     checkpoint = read_checkpoint(folder)
     with blaming_checkpoint(folder):
         before = stored_recipe(checkpoint["recipe"])
-        step, digest = from_fields(int, checkpoint["step"], "step"), checkpoint["text_digest"]
+        step = from_fields(int, checkpoint["step"], "step")
+        digest = from_fields(str, checkpoint["text_digest"], "text_digest")
     recipe = resumed_recipe(args, before)
     recipe.check(ranks.size)
     if recipe.steps < step:
@@ -87,14 +88,21 @@ def _read_source(recipe: Recipe, folder: Path) -> Source:
 def _trainer(model: Decoder, source: Source, recipe: Recipe, folder: Path, ranks: Ranks) -> Trainer:
     corpus: Corpus | PackedCorpus
     if isinstance(source, Text):
+        _check_batch(model, recipe, recipe.context)
         corpus = _tokenise(source, model, recipe, folder, ranks)
     else:
         corpus = _pack(source, model, recipe, ranks)
-    c, tokens = model.config, recipe.batch_size * corpus.mean_length
-    # The least that a pass keeps for backward, which on a GPU is not the host's to hold.
-    kept = 16 * c.layers * c.width / ranks.size * (model.head.weight.device.type == "cpu")
-    _check_memory(tokens * (kept + 64 * recipe.accumulate), "--batch-size and --accumulate")
+        _check_batch(model, recipe, corpus.mean_length)
     return Trainer(model, corpus, recipe, folder, source.digest, ranks)
+
+
+def _check_batch(model: Decoder, recipe: Recipe, length: float) -> None:
+    """For each token, the host holds its ids, and without a GPU what backward needs of it."""
+    c, is_on_host = model.config, model.head.weight.device.type == "cpu"
+    per_token = 64 * recipe.accumulate + 16 * c.layers * c.width * is_on_host
+    _check_memory(
+        recipe.batch_size * length * per_token, "--batch-size, --accumulate and --context"
+    )
 
 
 def _check_memory(least: float, flags: str) -> None:
@@ -137,7 +145,7 @@ def _pack(source: Conversations, model: Decoder, recipe: Recipe, ranks: Ranks) -
     model.config = dataclasses.replace(model.config, end_tokens=template.end_tokens)
     examples, report = tokenise(source, template, recipe.context)
     _check_tokens([example.tokens for example in examples], model, source.name)
-    corpus = PackedCorpus(examples, recipe.accumulate * ranks.size)
+    corpus = PackedCorpus(examples, recipe.accumulate * ranks.size, not model.config.window)
     few = "too few to hold any out, so validation uses them too"
     print(f"{source.name}: {report}; {f'{corpus.held_out} held out' if corpus.held_out else few}")
     return corpus

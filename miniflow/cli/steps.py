@@ -17,15 +17,18 @@ Step = Callable[..., Tensor]
 
 
 class MuonAndAdamW(optim.Optimizer):
-    """Two optimizers as one, so that one norm clips all their gradients."""
+    """Two optimizers as one, with one norm to clip by, one rate and one state to save."""
 
     def __init__(self, muon: optim.Muon, adamw: optim.AdamW) -> None:
-        super().__init__(muon.param_groups + adamw.param_groups, {})
+        # A graph makes each optimizer's rate live, so two optimizers cannot share a group.
+        super().__init__([dict(group) for group in muon.param_groups + adamw.param_groups], {})
         self.parts = muon, adamw
         muon.state = adamw.state = self.state
 
     def step(self, closure: Any = None) -> None:
         for part in self.parts:
+            for group in part.param_groups:
+                group["lr"] = self.param_groups[0]["lr"]
             part.step()
 
 
@@ -69,9 +72,9 @@ class PackedLoss(Loss):
     """The weighted loss of one row of conversations. Only the picked tokens get logits."""
 
     def compute(self, inputs: Tensor, *others: Tensor) -> Tensor:
-        positions, picks, targets, weight = others
-        conversation = (positions == 0).cumsum(1)[:, None]
-        mask = conversation[..., None] == conversation[..., None, :]
+        positions, owners, picks, targets, weight = others
+        of_keys = owners[:, None, None, :]
+        mask = (of_keys == of_keys.mT) | (of_keys == 0)
         logits = self.model(inputs, mask, positions, logits_to_keep=picks[0])
         return F.cross_entropy(logits[0], targets[0], reduction="sum") * weight[0]
 

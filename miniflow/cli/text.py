@@ -48,29 +48,24 @@ def find_files(paths: Sequence[str], skip: Path, follows_links: bool = True) -> 
     for path in map(Path, paths):
         if not path.is_dir():
             files.append(_regular(path))
-        elif found := list(_walk(path, skip.resolve(), set() if follows_links else None)):
+        elif found := list(_walk(path, skip.resolve(), {path.resolve()}, follows_links)):
             files += found
         else:
             raise FileError(f"{path}: this folder has no text files outside the run's own")
     return files
 
 
-def _walk(folder: Path, skip: Path, seen: set[Path] | None) -> Iterator[Path]:
-    """With `seen`, links lead into folders too. Each folder is read once, so a circle ends."""
+def _walk(folder: Path, skip: Path, seen: set[Path], follows_links: bool) -> Iterator[Path]:
+    """Each folder is read once, however many links lead to it, so a circle of them ends."""
     for path in sorted(folder.iterdir()):
         real = Path(os.path.realpath(path))
-        if path.name.startswith(".") or real.is_relative_to(skip):
+        if path.name.startswith(".") or real.is_relative_to(skip) or real in seen:
             continue
-        if seen is None:
-            if path.is_file():
-                yield path
-            elif path.is_dir() and not path.is_symlink():
-                yield from _walk(path, skip, None)
-        elif not path.is_dir():
-            yield _regular(path)
-        elif real not in seen and not folder.resolve().is_relative_to(real):
+        if not path.is_dir():
+            yield from [_regular(path)] if follows_links else filter(Path.is_file, [path])
+        elif follows_links or not path.is_symlink():
             seen.add(real)
-            yield from _walk(path, skip, seen)
+            yield from _walk(path, skip, seen, follows_links)
 
 
 def _regular(path: Path) -> Path:

@@ -86,6 +86,8 @@ class Tokenizer:
         try:
             yield
         except Exception as error:
+            for token in engine.get_added_tokens_decoder().values():
+                text = text.replace(token.content, "")
             if unknown := [x for x in set(text) if not _can_encode(engine, x)]:
                 raise _unknown_characters(unknown) from None
             raise FileError(f"{self._origin}: cannot encode the text ({error})") from None

@@ -6,7 +6,7 @@ import math
 
 from miniflow.base.errors import ArgumentError, require
 from miniflow.core.tensor import Tensor
-from miniflow.ops.tensor_lists import total_norm
+from miniflow.ops.concatenation import stack
 from miniflow.optim.builtin import BuiltinOptimizer, check_settings, move_towards
 from miniflow.optim.optimizer import Group, ParamsT
 
@@ -57,27 +57,43 @@ class Muon(BuiltinOptimizer):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",)
 
-    def _update_one(self, group: Group, p: Tensor, grad: Tensor, state: dict[str, Tensor]) -> None:
-        update = move_towards(state["momentum_buffer"], grad, group["momentum"])
-        if group["nesterov"]:
-            update = grad.add(update - grad, alpha=group["momentum"])
-        rows, columns = p.shape
-        if group["adjust_lr_fn"] == "match_rms_adamw":
-            gain = 0.2 * math.sqrt(max(rows, columns))
-        else:
-            gain = math.sqrt(max(1, rows / max(columns, 1)))
-        p.mul_(1 - group["lr"] * group["weight_decay"])
-        p.sub_(_orthogonalized(update, group), alpha=group["lr"] * gain)
+    def _update_all(self) -> None:
+        """Matrices of one shape take their Newton-Schulz steps together, as one batch."""
+        for group in self.param_groups:
+            alike: dict[object, list[Tensor]] = {}
+            for p in group["params"]:
+                if p._grad is not None:
+                    alike.setdefault((p.shape, p.device), []).append(p)
+            for parameters in alike.values():
+                directions = stack([self._direction(group, p).bfloat16() for p in parameters])
+                rate = group["lr"] * _gain(group, *parameters[0].shape)
+                for p, update in zip(parameters, _orthogonalized(directions, group).unbind()):
+                    p.mul_(1 - group["lr"] * group["weight_decay"])
+                    p.sub_(update, alpha=rate)
+
+    def _direction(self, group: Group, p: Tensor) -> Tensor:
+        state, grad = self._state_of(p, group), p._grad
+        assert grad is not None
+        grad = -grad if group.get("maximize") else grad
+        state["step"].add_(1)
+        average = move_towards(state["momentum_buffer"], grad, group["momentum"])
+        return grad.add(average - grad, alpha=group["momentum"]) if group["nesterov"] else average
 
 
-def _orthogonalized(matrix: Tensor, group: Group) -> Tensor:
-    """Newton-Schulz steps in bfloat16, which push every singular value towards 1."""
-    if matrix.shape[0] > matrix.shape[1]:  # so that the Gram matrix is the smaller one
-        return _orthogonalized(matrix.t(), group).t()
+def _gain(group: Group, rows: int, columns: int) -> float:
+    if group["adjust_lr_fn"] == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / max(columns, 1)))
+
+
+def _orthogonalized(x: Tensor, group: Group) -> Tensor:
+    """Newton-Schulz steps, which push every singular value of each matrix towards 1."""
+    if x.shape[1] > x.shape[2]:  # so that the Gram matrix is the smaller one
+        return _orthogonalized(x.mT, group).mT
     a, b, c = group["ns_coefficients"]
-    x = matrix.bfloat16()
-    x = x / total_norm([x], 2).maximum(group["eps"])
+    norms = x.float().square().sum((1, 2), keepdim=True).sqrt()
+    x = (x / norms.maximum(group["eps"])).to(x.dtype)
     for _ in range(group["ns_steps"]):
-        gram = x @ x.t()
+        gram = x @ x.mT
         x = ((gram * b).add(gram @ gram, alpha=c) @ x).add(x, alpha=a)
     return x

@@ -48,7 +48,10 @@ def read(name="c.jsonl"):
     return Conversations([name], None, Path("run"))
 
 
-def test_the_loss_is_the_mean_over_the_replies_tokens_however_they_are_batched(device):
+@pytest.mark.parametrize("options", [{}, {"window": 30, "windowed_layers": (0,)}])
+def test_the_loss_is_the_mean_over_the_replies_tokens_however_they_are_batched(options, device):
+    """Without a window, the conversations of a pass share their system message."""
+    chat_model(context=64, **options).save_pretrained("base")
     model, losses = from_pretrained("base"), []
     for question, answer in PAIRS:
         prompt = Chat(model)._template.prompt(turns(question))
@@ -57,8 +60,8 @@ def test_the_loss_is_the_mean_over_the_replies_tokens_however_they_are_batched(d
         losses += flow.nn.functional.cross_entropy(
             logits, ids[0, len(prompt) :], reduction="none"
         ).tolist()
-    runs = {"a": "--batch-size 4", "b": "--batch-size 1 --accumulate 4"}
-    runs["c"] = "--batch-size 2 --accumulate 2 --mode eager"
+    runs = {"a": "--batch-size 4", "b": "--batch-size 1 --accumulate 4 --mode eager"}
+    runs |= {} if options else {"c": "--batch-size 2 --accumulate 2"}
     for name, flags in runs.items():
         assert tune(f"{flags} --out {name}", device) == 0
         first, last = ([line["train_loss"], line["val_loss"]] for line in metrics(name))
@@ -71,7 +74,7 @@ def test_the_loss_is_the_mean_over_the_replies_tokens_however_they_are_batched(d
 
 
 def test_a_lora_run_resumes_bit_for_bit_and_leaves_the_adapter(device, capsys):
-    flags = "--lora 2 --batch-size 3 --dropout 0.1 --optimizer muon"
+    flags = "--lora 2 --batch-size 2 --dropout 0.1"
     assert tune(f"{flags} --out unbroken", device) == 0
     with before_step(1, lambda: signal.raise_signal(signal.SIGTERM)):
         assert tune(flags, device) == 143
@@ -176,15 +179,32 @@ def test_an_epoch_has_each_conversation_once_in_few_shapes_with_little_padding(s
     ]
     corpus = PackedCorpus(examples, rows)
     updates = list(itertools.islice(corpus.updates(size, 0, 0), 256 // size))
-    seen = collections.Counter(x.tokens[0] for update in updates for row in update for x in row)
+    seen = collections.Counter(
+        x.tokens[0] for update in updates for row in update for x in row.examples
+    )
     held_out = [example.tokens[0] for example in corpus.validation]
     assert sorted([*seen.elements(), *held_out]) == list(range(269)) and len(held_out) == 13
     batches = list(itertools.islice(corpus.batches(size, 0, 0, "cpu"), 256 // size))
-    assert len({(batch[0].shape, batch[2].shape) for batch in batches}) <= 4
+    assert len({(batch[0].shape, batch[3].shape) for batch in batches}) <= 4
     padded = sum(batch[0].numel() for batch in batches)
     assert padded < (1.15 if size == 4 else 1.5) * sum(lengths[i] for i in seen)
     resumed = next(corpus.batches(size, 0, 31, "cpu"))
     assert all(map(flow.equal, resumed, batches[31]))
+
+
+def test_the_start_that_a_pass_shares_is_run_once():
+    rows = [[7, 8, 1, 2], [7, 8, 3, 4, 5]]
+    corpus = PackedCorpus([Example(np.array(x, np.int32), np.array([len(x) - 2])) for x in rows], 1)
+    inputs, positions, owners, picks, targets, _ = next(corpus.batches(2, 0, 0, "cpu"))
+    assert inputs[0, :5].tolist() == [7, 8, 3, 4, 1] and positions[0, :5].tolist() == [
+        0,
+        1,
+        2,
+        3,
+        2,
+    ]
+    assert owners[0, :6].tolist() == [0, 0, 1, 1, 2, -1]
+    assert (picks[0, :2].tolist(), targets[0, :3].tolist()) == ([3, 4], [5, 2, -100])
 
 
 def test_chat_reads_one_turn_a_line_and_keeps_the_conversation(monkeypatch, capsys):

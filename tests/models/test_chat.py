@@ -86,11 +86,11 @@ def test_a_template_stays_in_its_sandbox_and_its_errors_are_plain(source, messag
 @pytest.mark.parametrize("source", ["plain", "thinking"])
 def test_a_chat_runs_only_new_tokens_and_changes_none(source, device, monkeypatch):
     monkeypatch.setattr(chat_module, "_FIRST_CAPACITY", 8)
-    model, read = chat_model(source, device, window=9, windowed_layers=(0,)), []
+    model, read = chat_model(source, device, context=1024, window=9, windowed_layers=(0,)), []
     chat, template = Chat(model), template_of(source)
     model.norm.register_forward_hook(lambda module, inputs, y: read.append(y.shape[1]))
     new_tokens = []
-    for text in ("the cat sat on a mat " * 6, "and", "ran " * 60):
+    for text in ("the cat sat on a mat " * 6, "and", "ran " * 120):
         read.clear()
         reply = chat.reply(text, 4)
         prompt = template.prompt(chat.messages[:-1])
