@@ -39,7 +39,7 @@ stubs: $(INSTALLED)
 kernels: $(INSTALLED) $(VENV)/has-test $(VENV)/has-nvrtc
 	$(BIN)/pytest -q -n auto -m kernels $(ARGS)
 
-# Compares with PyTorch and transformers, and downloads three small checkpoints.
+# Compares with PyTorch and transformers, and downloads four small checkpoints.
 parity: $(INSTALLED) $(VENV)/has-test $(VENV)/has-hub $(VENV)/has-peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/parity $(ARGS)
 

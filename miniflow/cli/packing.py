@@ -80,6 +80,8 @@ def tokenise(
     report += f"{len(dropped):,} dropped"
     if dropped:
         report += f" for having no reply within it (the first is {dropped[0]})"
+    if examples and not any(example.tokens[-1] in template.end_tokens for example in examples):
+        report += "; no reply ends with an end token, so the model will not learn to stop"
     if not examples:
         raise FileError(f"{source.name}: {report}")
     return examples, report
@@ -88,7 +90,7 @@ def tokenise(
 class PackedCorpus:
     """`rows` is the number of passes in an update, over all ranks.
 
-    A window counts places in the row and not positions, so a model that has one cannot share starts.
+    A window counts places in the row and not positions, so a model with one cannot share starts.
     """
 
     path = None  # the tokens are in memory
@@ -188,7 +190,7 @@ def _larger_shape(largest: Shape, needed: Shape) -> Shape:
 
 
 def _tensors(rows: list[Row], shape: Shape, device: str) -> list[Tensor]:
-    """A token's owner is the number of its conversation, 0 in the shared start and -1 in padding."""
+    """A token's owner is its conversation's number, 0 in the shared start and -1 in padding."""
     inputs, positions = np.zeros((2, len(rows), shape.length), np.int64)
     picks = np.zeros((len(rows), shape.picks), np.int64)
     owners, targets = np.full_like(inputs, -1), np.full_like(picks, IGNORED)

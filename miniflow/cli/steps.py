@@ -52,6 +52,16 @@ def make_optimizer(model: Decoder, recipe: Recipe) -> optim.Optimizer:
     return MuonAndAdamW(optim.Muon([hidden], recipe.lr, adjust_lr_fn="match_rms_adamw"), adamw)
 
 
+def check_state(optimizer: optim.Optimizer, step: int) -> None:
+    """An optimizer takes state with parts missing, and would start those again or fail later."""
+    for group in optimizer.param_groups if step else ():
+        names = ["momentum_buffer"] if "ns_steps" in group else ["exp_avg", "exp_avg_sq"]
+        for p in group["params"]:
+            state = optimizer.state[p]
+            if state["step"].item() != step or any(state[x].shape != p.shape for x in names):
+                raise ValueError("the optimizer's state does not fit the weights and the step")
+
+
 class Loss(nn.Module):
     """The mean loss of a batch."""
 

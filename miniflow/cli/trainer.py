@@ -18,7 +18,7 @@ from miniflow.cli.packing import PackedCorpus
 from miniflow.cli.ranks import Ranks
 from miniflow.cli.recipe import Recipe
 from miniflow.cli.run_folder import Metrics, append_metrics
-from miniflow.cli.steps import make_optimizer, make_steps
+from miniflow.cli.steps import check_state, make_optimizer, make_steps
 from miniflow.distributed import ReduceOp
 from miniflow.models import Decoder
 from miniflow.models.export import UNFINISHED
@@ -69,6 +69,7 @@ class Trainer:
             raise ValueError(f"step cannot be {self.step}")
         self.loss_sum.copy_(checkpoint["loss_sum"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
+        check_state(self.optimizer, self.step)
         flow.set_rng_state(checkpoint["random_state"])
 
     def save(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,17 @@ _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, 
 
 def read_tokenizer_files(folder: Path) -> dict[str, str] | None:
     """The text of each file, by name. None if the folder has no tokenizer."""
-    if not any((folder / name).exists() for name in (MAIN_FILE, _VOCAB)):
+    has_spec = (folder / MAIN_FILE).exists()
+    if not has_spec and not all((folder / name).exists() for name in (_VOCAB, _MERGES)):
         return None
     paths = [path for pattern in SIDE_FILES for path in sorted(folder.glob(pattern))]
     files = {path.relative_to(folder).as_posix(): read_text(path) for path in paths}
     settings = _read_settings(folder)
-    kind = settings.get("tokenizer_class", "").removesuffix("Fast")
+    kind = str(settings.get("tokenizer_class", "")).removesuffix("Fast")
+    if not has_spec and kind not in (_GPT2, _QWEN2):  # the model still works on token ids
+        warnings.warn(f"{folder}: a {kind} is read only from a {MAIN_FILE}", stacklevel=4)
+        return None
     try:
-        has_spec = (folder / MAIN_FILE).exists()
         spec = read_json(folder / MAIN_FILE) if has_spec else _byte_level_spec(folder, kind)
         vocab = _vocabulary(spec)
         defaults = _DEFAULT_TOKENS.get(kind, {}).items()
@@ -89,8 +93,6 @@ def _read_settings(folder: Path) -> Settings:
 
 
 def _byte_level_spec(folder: Path, kind: str) -> Spec:
-    if kind not in (_GPT2, _QWEN2):
-        raise FileError(f"{folder}: has no {MAIN_FILE}, which a {kind} needs")
     vocab, merges = read_json(folder / _VOCAB), []
     for number, line in enumerate(read_text(folder / _MERGES).split("\n"), 1):
         if line.strip() and not line.startswith("#version"):

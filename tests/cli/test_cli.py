@@ -129,7 +129,12 @@ def test_two_runs_cannot_share_a_folder(capsys):
 
 
 @pytest.mark.parametrize(
-    ("number", "mode", "step"), [(signal.SIGINT, "lazy", 6), (signal.SIGTERM, "eager", 4)]
+    ("number", "mode", "step"),
+    [
+        (signal.SIGINT, "lazy", 6),
+        (signal.SIGTERM, "eager", 4),
+        (signal.SIGTERM, "eager --optimizer muon", 4),
+    ],
 )
 def test_a_signal_saves_first_and_the_run_resumes_bit_for_bit(number, mode, step, device):
     flags = f"--dropout 0.2 --mode {mode}"
@@ -202,7 +207,7 @@ def test_resuming_another_run_is_refused_by_name(capsys):
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("run-format-*")), ids=lambda p: p.name)
 def test_checkpoints_of_every_format_resume(fixture):
-    """Each was stopped at step 7 of `train("--dropout 0.2")`, and notes how that run went on."""
+    """Each was stopped at step 7 of 12, and notes how that run went on. Format 2's has LoRA."""
     shutil.copytree(fixture, "run")
     expected = metrics()
     assert train("--resume") == 0

@@ -10,6 +10,8 @@ import pytest
 from launcher import environment, mpiexec, needs_mpi
 from test_cli import before_step, metrics, outcome, saved_step, train
 from test_cli import in_a_folder_with_a_text as in_a_folder_with_a_text
+from test_conversations import tune
+from test_conversations import with_a_model_and_conversations as with_a_model_and_conversations
 
 PLAIN = "--dropout 0 --accumulate 2 --lr 0.02 --precision float32"
 
@@ -18,6 +20,7 @@ def commands(device):
     for mode in ("lazy", "eager"):
         assert train(f"{PLAIN} --mode {mode} --out {mode}", device) == 0
     assert train("--dropout 0.2 --out unbroken", device) == 0
+    assert tune("--lora 2 --out chat", device) == 0
     is_follower = os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "1"
     with before_step(6, lambda: is_follower and os.kill(os.getpid(), signal.SIGTERM)):
         assert train("--dropout 0.2", device) == 143
@@ -43,12 +46,13 @@ def test_two_ranks_train_stop_resume_and_fail_as_one(device):
     )
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
     assert result.stderr.count("miniflow: error: only one rank ran out") == 1
-    assert result.stdout.count("2 ranks") == 6 and result.stdout.count("A sample") == 4
+    assert result.stdout.count("2 ranks") == 7 and result.stdout.count("A sample") == 5
     assert outcome("run") == outcome("unbroken")
 
     assert train(f"{PLAIN} --out alone", device) == 0
-    for mode in ("lazy", "eager"):
-        for shared, alone in zip(metrics(mode), metrics("alone"), strict=True):
+    assert tune("--lora 2 --mode eager --out chat-alone", device) == 0
+    for run, reference in (("lazy", "alone"), ("eager", "alone"), ("chat", "chat-alone")):
+        for shared, alone in zip(metrics(run), metrics(reference), strict=True):
             for key in ("step", "train_loss", "val_loss"):
                 assert shared[key] == pytest.approx(alone[key], abs=1e-4)
 
