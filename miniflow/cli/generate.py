@@ -17,7 +17,8 @@ def generate(args: argparse.Namespace) -> int:
 
 
 def load_model(args: argparse.Namespace) -> Decoder | T5:
-    model = from_pretrained(args.model, getattr(flow, args.precision), choose_device(args.device))
+    dtype, device = getattr(flow, args.precision), choose_device(args.device)
+    model = from_pretrained(args.model, dtype, device, weights=args.weights)
     if model.tokenizer is None:
         raise ValueError(f"{args.model}: has no tokenizer.json, nor vocab.json and merges.txt")
     return model

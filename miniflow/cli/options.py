@@ -130,6 +130,7 @@ def _decoding_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_natural, default=DEFAULT_SEED, metavar="N")
     add("--device", choices=_DEVICES, default="auto")
     add("--precision", choices=("float32", "bfloat16", "float16"), default="float32")
+    add("--weights", choices=("int8",), help="keep the matrices in 8 bits")
 
 
 def choose_device(name: str) -> str:

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import miniflow as flow
 from miniflow.models.chat_template import ChatTemplate, Message
+from miniflow.models.decode_step import DecodeStep
 from miniflow.models.decoder import Decoder
 from miniflow.models.files import GENERATION_CONFIG, Settings
-from miniflow.models.language_model import DecodeStep, in_eval_mode
+from miniflow.models.language_model import in_eval_mode
 from miniflow.models.sampling import Sampler
 
 _FIRST_CAPACITY = 2048  # tokens; a conversation that outgrows its cache gets one twice its size
@@ -96,7 +97,7 @@ class Chat:
     @flow.no_grad()
     def _tokens(self, prompt: list[int], count: int) -> Iterator[int]:
         model, needed = self.model, len(prompt) + count - 1
-        if self._step is None or self._step.cache.capacity < needed:
+        if self._step is None or self._step.capacity < needed:
             capacity = min(max(_FIRST_CAPACITY, needed + len(prompt)), model.config.context)
             self._step, self._cached = DecodeStep(model, 1, capacity), []
         # A template may rewrite earlier turns, and a reply may be tokenised otherwise as text.

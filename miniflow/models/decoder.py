@@ -13,6 +13,7 @@ from miniflow.models.cache import Cache
 from miniflow.models.configs import DecoderConfig
 from miniflow.models.language_model import LanguageModel, check_inputs
 from miniflow.models.layers import Attend, FeedForward, Head, OffsetRMSNorm, Projection, attention
+from miniflow.models.quantized import Embedding, Linear, check_not_quantized, floats_of
 from miniflow.models.rotary import Rotate, rotations
 
 
@@ -29,7 +30,7 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.config = c = config
         self.widths = [heads * c.head_size for heads in (c.heads, c.kv_heads, c.kv_heads)]
-        self.qkv = nn.Linear(c.width, sum(self.widths), c.attention_bias, **place)
+        self.qkv = Linear(c.width, sum(self.widths), c.attention_bias, **place)
         self.q_norm = make_norm(c, c.head_size, c.qk_norm, **place)
         self.k_norm = make_norm(c, c.head_size, c.qk_norm, **place)
         out_bias = c.attention_bias and not c.qkv_bias_only
@@ -76,7 +77,7 @@ class Decoder(LanguageModel):
         c, learned = config, config.arch == "gpt2"
         has_padding_row = not learned and c.pad_token is not None and c.pad_token < c.vocab_size
         padding = c.pad_token if has_padding_row else None
-        self.tokens = nn.Embedding(c.vocab_size, c.width, padding, **place)
+        self.tokens = Embedding(c.vocab_size, c.width, padding, **place)
         self.positions = nn.Embedding(c.context, c.width, **place) if learned else None
         self.dropout = nn.Dropout(c.embedding_dropout)
         self.blocks = nn.ModuleList([Block(c, layer, **place) for layer in range(c.layers)])
@@ -130,6 +131,7 @@ class Decoder(LanguageModel):
 
         An adapter's result is multiplied by alpha / rank, which is 2 by default.
         """
+        check_not_quantized("add_lora", self)
         lora.add_adapters(self, rank, 2 * rank if alpha is None else alpha)
         return self
 
@@ -166,7 +168,7 @@ class Decoder(LanguageModel):
 
     def _new_cache(self, batch: int, capacity: int) -> Cache:
         c = self.config
-        return Cache(c.layers, batch, capacity, c.kv_heads, c.head_size, self.tokens.weight)
+        return Cache(c.layers, batch, capacity, c.kv_heads, c.head_size, floats_of(self.tokens))
 
     def _cached_features(self, ids: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         return self._features(ids, positions, cache.at(positions))

@@ -15,13 +15,17 @@ from typing import Any
 import miniflow as flow
 from miniflow import Tensor, nn
 from miniflow.models.configs import DecoderConfig, T5Config
+from miniflow.models.decode_step import DecodeStep
 from miniflow.models.export import export
+from miniflow.models.quantized import check_not_quantized, floats_of
 from miniflow.models.sampling import NOT_FINITE, Sampler
 from miniflow.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
 _CAPACITY_STEP = 256  # caches grow in these steps, so that similar calls share one
-_BURST = {"cpu": 1, "cuda": 8}  # tokens read back together; until then the host runs ahead
+# Tokens are read back in bursts, and until then the host runs ahead. Each is twice as long as the
+# last up to this, so that a reply which ends soon wastes little.
+_LONGEST_BURST = {"cpu": 1, "cuda": 32}
 
 
 def check_inputs(name: str, ids: Tensor, mask: Tensor | None = None) -> None:
@@ -52,20 +56,6 @@ def _non_finite_logits(dtype: flow.dtype) -> FloatingPointError:
     return FloatingPointError(f"the model's logits are non-finite (NaN or infinite): {cause}")
 
 
-class DecodeStep(nn.Graph):
-    """One more token for each sequence. Owns the cache that it writes into."""
-
-    def __init__(self, model: LanguageModel, batch: int, capacity: int) -> None:
-        super().__init__()
-        self.model = model
-        self.cache = model._new_cache(batch, capacity)
-
-    def build(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = tokens.clamp(min=0)  # the host, which runs ahead, has yet to see a NOT_FINITE
-        features = self.model._cached_features(tokens, positions, self.cache)
-        return self.model.head(features[:, 0]), positions + 1
-
-
 class LanguageModel(nn.Module):
     tokens: nn.Embedding
     head: nn.Linear
@@ -87,6 +77,7 @@ class LanguageModel(nn.Module):
         LoRA adapters are merged into the saved weights, and also written to `adapter/` for peft.
         A tensor that the checkpoint has no place for is refused by name.
         """
+        check_not_quantized("save_pretrained", self)
         export(Path(folder).expanduser(), self)
 
     def generate(
@@ -161,7 +152,7 @@ class LanguageModel(nn.Module):
     @contextmanager
     def _lent_step(self, batch: int, capacity: int) -> Iterator[DecodeStep]:
         """The last call's step if it fits. It is taken out, so two streams never share a cache."""
-        key = (batch, capacity, self.head.weight.device, self.head.weight.dtype)
+        key = (batch, capacity, self.head.weight.device, floats_of(self.head).dtype)
         try:
             spare_key, step = self._spare.pop()
         except IndexError:
@@ -182,16 +173,17 @@ class LanguageModel(nn.Module):
         cached: int = 0,
     ) -> Iterator[list[int]]:
         """The next token of each sequence, `count` times. The cache has `cached` tokens already."""
-        context, burst = self._context, _BURST[self.head.weight.device.type]
+        context, longest = self._context, _LONGEST_BURST[self.head.weight.device.type]
         windows = [row[-context:] for row in self._begin(prompts, step.cache if step else None)]
         while count:
             room = min(count, context + 1 - max(map(len, windows))) if step else 1
-            drawn = self._draw(*self._read_windows(prompts, windows, step, cached), sample, step)
-            for made in range(0, room, burst):
-                columns = list(itertools.islice(drawn, min(burst, room - made)))
+            drawn, made = self._draw(prompts, windows, sample, step, cached), 0
+            while made < room:
+                columns = list(itertools.islice(drawn, min(made + 4, longest, room - made)))
+                made += len(columns)
                 for tokens in flow.cat(columns, dim=1).t().tolist():
                     if NOT_FINITE in tokens:
-                        raise _non_finite_logits(self.head.weight.dtype)
+                        raise _non_finite_logits(floats_of(self.head).dtype)
                     yield tokens
                     for window, token in zip(windows, tokens):
                         window.append(token)
@@ -200,32 +192,20 @@ class LanguageModel(nn.Module):
             half = (context + 1) // 2
             windows = [window[-half:] if len(window) > context else window for window in windows]
 
-    @staticmethod
     def _draw(
-        logits: Tensor, positions: Tensor, sample: Sampler, step: DecodeStep | None
-    ) -> Iterator[Tensor]:
-        """Each token goes straight into the next step, without leaving the device."""
-        yield (tokens := sample(logits))
-        while step is not None:
-            logits, positions = step(tokens, positions)
-            yield (tokens := sample(logits))
-
-    def _read_windows(
         self,
         prompts: list[list[int]],
         windows: list[list[int]],
+        sample: Sampler,
         step: DecodeStep | None,
         cached: int,
-    ) -> tuple[Tensor, Tensor]:
-        """Run what is not cached. Returns the last token's logits, and the next position."""
+    ) -> Iterator[Tensor]:
+        """Run what is not cached, and give the tokens that follow: without a step, only one."""
         ids, mask = self._pad([window[cached:] for window in windows])
-        (batch, time), lengths = ids.shape, mask.sum(1)
-        last = (flow.arange(batch, device=ids.device), lengths - 1)
-        if step is None:
-            return self._uncached_logits(prompts, ids)[last], lengths[:, None]
-        positions = flow.arange(cached, cached + time, device=ids.device).repeat(batch, 1)
-        features = self._cached_features(ids, positions, step.cache)
-        return self.head(features[last]), cached + lengths[:, None]
+        if step is not None:
+            return step.draw(step.read(ids, mask.sum(1), cached), sample)
+        last = (flow.arange(len(ids), device=ids.device), mask.sum(1) - 1)
+        return iter([sample(self._uncached_logits(prompts, ids)[last])])
 
     def _pad(self, rows: list[list[int]]) -> tuple[Tensor, Tensor]:
         """Token ids padded on the right, and a mask that is False on the padding."""

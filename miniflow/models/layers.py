@@ -8,6 +8,7 @@ from typing import Any
 
 import miniflow as flow
 from miniflow import Tensor, nn
+from miniflow.models.quantized import Linear
 from miniflow.nn import functional as F
 
 # Takes q, k and v of shape [batch, time, heads, head size], and returns [batch, time, width].
@@ -29,15 +30,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return y.transpose(1, 2).flatten(2)
 
 
-class Projection(nn.Linear):
+class Projection(Linear):
     """A linear layer that ends a residual branch. A graph fuses its bias with what follows."""
 
     def forward(self, input: Tensor) -> Tensor:
-        y = F.linear(input, self.weight)
+        y = self.product(input, None)
         return y if self.bias is None else flow._C.bias_add(y, self.bias, axis=-1)
 
 
-class Head(nn.Linear):
+class Head(Linear):
     """The output layer. With a cap, a logit x becomes cap * tanh(x / cap)."""
 
     def __init__(self, width: int, vocab_size: int, cap: float | None, **place: Any) -> None:
@@ -76,9 +77,9 @@ class FeedForward(nn.Module):
             raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
         self.activation, self.gated = activation, gated
         # One product gives the gate and the value.
-        self.up = nn.Linear(width, 2 * hidden if gated else hidden, bias, **place)
+        self.up = Linear(width, 2 * hidden if gated else hidden, bias, **place)
         self.dropout = nn.Dropout(dropout)
-        self.down: nn.Linear = Projection(hidden, width, bias, **place)
+        self.down: Linear = Projection(hidden, width, bias, **place)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.dropout(self.activate(self.up(x))))

@@ -21,6 +21,7 @@ from miniflow.models.files import (
     find_folder,
     read_json,
 )
+from miniflow.models.quantized import quantize
 from miniflow.models.snapshot import CHECKPOINT, blaming_checkpoint, read_checkpoint, restore
 from miniflow.models.t5 import T5
 from miniflow.models.tokenizer import read_tokenizer
@@ -44,13 +45,31 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     dtype: flow.dtype | None = None,
     device: str | flow.device | None = None,
+    *,
+    weights: str | None = None,
 ) -> Decoder | T5:
     """A decoder or T5 model in eval mode: by default float32, on the CPU.
 
     Takes a name on the Hugging Face hub, a checkpoint's folder, or a folder of `miniflow train`.
+    `weights="int8"` keeps the matrices in 8 bits, for inference.
     """
+    if weights not in (None, "int8"):
+        raise ValueError(f'from_pretrained: weights must be None or "int8", got {weights!r}')
     if dtype is not None and not (isinstance(dtype, flow.dtype) and dtype.is_floating_point):
         raise TypeError(f"from_pretrained: dtype must be a floating dtype, got {dtype!r}")
+    if weights is None:
+        return _load(name_or_folder, dtype, device)
+    device = flow.empty(0, device=device).device
+    model = _load(name_or_folder, dtype, "cpu")  # the device need never hold the whole matrices
+    quantize(model)
+    return model.to(device)
+
+
+def _load(
+    name_or_folder: str | os.PathLike[str],
+    dtype: flow.dtype | None,
+    device: str | flow.device | None,
+) -> Decoder | T5:
     folder = find_folder(name_or_folder, *_SMALL_FILES)
     check_no_adapter(folder)
     is_finished = (folder / CONFIG).exists() and not (folder / UNFINISHED).exists()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from typing import Any
 
 import miniflow as flow
 from miniflow import Tensor
@@ -22,14 +24,39 @@ class Sampler:
             raise ValueError(f"top_k must be 0 (no filter) or more, got {top_k}")
         if top_p is not None and not 0 <= top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, got {top_p}")
-        self.temperature, self.top_k = temperature, top_k or None
-        self.top_p = None if top_p is None else max(top_p, _LEAST_TOP_P)
+        self.is_greedy, self.top_k = temperature < _GREEDY_BELOW, top_k or None
+        # Numbers, or in a resident sampler 0-d tensors.
+        self.temperature: Any = temperature
+        self.top_p: Any = None if top_p is None else max(top_p, _LEAST_TOP_P)
         self.generator = None if seed is None else flow.Generator().manual_seed(seed)
+
+    @property
+    def kind(self) -> object:
+        """Samplers of one kind run the same ops."""
+        return self.is_greedy or (self.top_k, self.top_p is None, self.generator is None)
+
+    def resident(self, device: flow.device) -> Sampler:
+        """One of this kind that a graph can keep, since its settings change in place."""
+        other = copy.copy(self)
+        other.temperature = flow.ones((), dtype=flow.float32, device=device)
+        other.top_p = self.top_p and flow.ones_like(other.temperature)
+        other.generator = self.generator and flow.Generator()
+        return other
+
+    def take_over(self, wanted: Sampler) -> None:
+        """Go on with the settings and the random stream of a sampler of the same kind."""
+        if self.is_greedy:
+            return
+        self.temperature.fill_(wanted.temperature)
+        if wanted.top_p:
+            self.top_p.fill_(wanted.top_p)
+        if self.generator and wanted.generator:
+            wanted.generator = self.generator.set_state(wanted.generator.get_state())
 
     def __call__(self, logits: Tensor) -> Tensor:
         """One token for each row of [batch, vocabulary] logits, as [batch, 1]."""
         is_finite = logits.abs().amax(-1, keepdim=True) < math.inf
-        if self.temperature < _GREEDY_BELOW:
+        if self.is_greedy:
             tokens = logits.argmax(-1, keepdim=True)
         else:
             tokens = self._draw(flow.where(is_finite, logits.float(), 0) / self.temperature)

@@ -14,6 +14,7 @@ from miniflow.models.cache import Cache
 from miniflow.models.configs import T5Config
 from miniflow.models.language_model import LanguageModel, check_inputs
 from miniflow.models.layers import Attend, FeedForward, attention
+from miniflow.models.quantized import Embedding, Linear, floats_of
 from miniflow.nn import functional as F
 
 AttendToSource = Callable[[Tensor], Tensor]  # takes the queries
@@ -48,7 +49,7 @@ class RelativeBias(nn.Embedding):
         return self(buckets).permute(0, 3, 1, 2).contiguous()
 
 
-class Heads(nn.Linear):
+class Heads(Linear):
     """Projects to `count` tensors of shape [batch, time, heads, head size]."""
 
     def __init__(self, config: T5Config, count: int, **place: Any) -> None:
@@ -64,7 +65,7 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype == flow.float16 else x
 
 
-class WideLinear(nn.Linear):
+class WideLinear(Linear):
     """Ends a residual branch, and never in float16."""
 
     def __init__(self, in_features: int, out_features: int, **place: Any) -> None:
@@ -76,6 +77,8 @@ class WideLinear(nn.Linear):
         if input.dtype != flow.float16:
             return super().forward(input)
         with flow.autocast(input.device.type, enabled=False):
+            if self.scale is not None:
+                return self.product(input.float(), None)
             return F.linear(input.float(), self.weight.float())
 
 
@@ -141,9 +144,9 @@ class T5(LanguageModel):
 
     def __init__(self, config: T5Config, **place: Any) -> None:
         super().__init__(config, context=sys.maxsize)  # relative positions set no limit
-        self.tokens = nn.Embedding(config.vocab_size, config.width, **place)
+        self.tokens = Embedding(config.vocab_size, config.width, **place)
         self.encoder, self.decoder = Stack(config, False, **place), Stack(config, True, **place)
-        self.head = nn.Linear(config.width, config.vocab_size, bias=False, **place)
+        self.head = Linear(config.width, config.vocab_size, bias=False, **place)
         if config.tied:
             self.head.weight = self.tokens.weight
 
@@ -188,7 +191,7 @@ class T5(LanguageModel):
         return functools.partial(attention, attn_mask=mask, scale=1, dropout_p=dropout, **operands)
 
     def _new_cache(self, batch: int, capacity: int) -> T5Cache:
-        c, like = self.config, self.tokens.weight
+        c, like = self.config, floats_of(self.tokens)
         sizes = (c.decoder_layers, batch, capacity, c.heads, c.head_size)
         lengths = flow.zeros(batch, dtype=flow.int32, device=like.device)
         return T5Cache(Cache(*sizes, like), Cache(*sizes, like), lengths)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+from graphs import trace_count
 from tiny_models import FAMILIES, logits_of, sample_text, tiny_model
 
 import miniflow as flow
@@ -33,7 +34,7 @@ def test_the_cache_and_the_batch_change_no_token(family, device):
 def test_reading_tokens_in_bursts_changes_none(device, monkeypatch):
     model = tiny_model("gpt2", device)
     expected = model.generate(PROMPTS, 45, seed=0)
-    monkeypatch.setitem(language_model._BURST, device, 7)
+    monkeypatch.setitem(language_model._LONGEST_BURST, device, 7)
     assert model.generate(PROMPTS, 45, seed=0) == expected
 
 
@@ -189,7 +190,7 @@ def test_an_empty_prompt_begins_with_the_start_token():
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 3, "use_cache": False}])
 def test_non_finite_logits_are_an_error(value, options, device, monkeypatch):
     """They begin at the third token, in the middle of a burst."""
-    monkeypatch.setitem(language_model._BURST, device, 4)
+    monkeypatch.setitem(language_model._LONGEST_BURST, device, 4)
     model, seen = tiny_model("gpt2", device, layers=1), flow.zeros((), device=device)
     spoiled = flow.arange(23, device=device) == 11
     model.head.register_forward_hook(
@@ -207,3 +208,12 @@ def test_t5s_residual_stream_may_outgrow_float16(device):
         block.mlp.down.weight.detach().mul_(3e4)
     expected = logits_of(model)
     assert np.linalg.norm(logits_of(model.half()) - expected) < 0.02 * np.linalg.norm(expected)
+
+
+def test_other_settings_of_a_sampler_need_no_new_trace(device):
+    model = tiny_model("llama", device)
+    for seed, (temperature, top_p) in enumerate([(2, 0.9), (0.5, 0.99), (3, 0.3), (0, None)] * 2):
+        options = {"temperature": temperature, "top_p": top_p, "seed": seed}
+        drawn = model.generate(PROMPTS, 12, **options)
+        assert drawn == model.generate(PROMPTS, 12, use_cache=False, **options)
+    assert trace_count(model._spare[0][1]._decode) == 2  # one draws, and one is greedy
