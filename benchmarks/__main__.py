@@ -12,7 +12,7 @@ COMMANDS = {
     "overheads": ["-m", "benchmarks.overheads"],
     "ops": ["benchmarks/ops.py"],
     "masks": ["benchmarks/masks.py"],
-    "decoding": ["benchmarks/decoding.py"],
+    "decoding": ["-m", "benchmarks.decoding"],
     "finetuning": ["benchmarks/finetuning.py"],
     "loader": ["-m", "benchmarks.loader"],
     "ranks": ["-m", "benchmarks.ranks"],

@@ -130,6 +130,41 @@ PyObject* pack(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return PyLong_FromVoidPtr(kernel_arguments);
 }
 
+// Whether a dict or a list holds the very objects in a tuple, a dict's keys and values in turn.
+bool holds(PyObject* container, PyObject* expected) {
+  const Py_ssize_t count = PyTuple_Size(expected);
+  if (PyList_Check(container)) {
+    if (PyList_Size(container) != count) return false;
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (PyList_GetItem(container, i) != PyTuple_GetItem(expected, i)) return false;
+    }
+    return true;
+  }
+  if (!PyDict_Check(container) || 2 * PyDict_Size(container) != count) return false;
+  PyObject *key, *value;
+  for (Py_ssize_t i = 0, place = 0; i < count && PyDict_Next(container, &place, &key, &value);
+       i += 2) {
+    if (key != PyTuple_GetItem(expected, i) || value != PyTuple_GetItem(expected, i + 1))
+      return false;
+  }
+  return true;
+}
+
+// A graph checks thousands of containers at each call, which in Python would outlast a small step.
+PyObject* first_changed(PyObject*, PyObject* args) {
+  PyObject *containers, *contents;
+  Py_ssize_t at;
+  if (!PyArg_ParseTuple(args, "O!O!n", &PyList_Type, &containers, &PyList_Type, &contents, &at)) {
+    return nullptr;
+  }
+  for (const Py_ssize_t count = PyList_Size(containers); at < count; ++at) {
+    PyObject *container = PyList_GetItem(containers, at), *expected = PyList_GetItem(contents, at);
+    if (!container || !expected) return nullptr;
+    if (!holds(container, expected)) return PyErr_Occurred() ? nullptr : PyLong_FromSsize_t(at);
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* symbol(PyObject*, PyObject* argument) {
   const char* name = PyUnicode_AsUTF8AndSize(argument, nullptr);
   if (!name) return nullptr;
@@ -167,6 +202,7 @@ PyMethodDef methods[] = {
     {"allocate", allocate, METH_O, nullptr},
     {"run", PyCFunction(reinterpret_cast<void*>(run)), METH_FASTCALL, nullptr},
     {"pack", PyCFunction(reinterpret_cast<void*>(pack)), METH_FASTCALL, nullptr},
+    {"first_changed", first_changed, METH_VARARGS, nullptr},
     {"symbol", symbol, METH_O, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"set_thread_count", set_thread_count, METH_O, nullptr},

@@ -1,7 +1,7 @@
 """The C++ extension, built from csrc/cpu."""
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 class HostStorage:
     """Host memory that goes back to the caching allocator when this object dies."""
@@ -26,6 +26,11 @@ def pack(step: bytes, /, *arguments: float | None) -> int:
 
 def symbol(name: str, /) -> int:
     """The address of an exported kernel, or 0."""
+
+def first_changed(
+    containers: list[Any], contents: list[tuple[Any, ...]], start: int, /
+) -> int | None:
+    """The first dict or list from `start` on that no longer holds the very objects in its tuple."""
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, the best last."""

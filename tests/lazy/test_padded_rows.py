@@ -41,6 +41,6 @@ def test_padding_changes_no_result(name, device, monkeypatch):
     for found, expected in zip(*results, strict=True):
         assert_close(found, to_numpy(expected), "bfloat16")
     product = next(
-        each for each in program_of(graphs[0]).instructions if each.expr.name == "linear"
+        each for each in program_of(graphs[0]).instructions if each.expr.name.startswith("linear")
     )
     assert product.outputs[0].meta.strides[-2] == (72 if is_padded else 67)

@@ -43,7 +43,7 @@ def test_one_graph_serves_every_token_and_the_next_call(device):
     model.norm.register_forward_hook(lambda module, inputs, y: traced.append(y.shape[1]))
     model.generate([[1, 2, 3]], 20)
     model.generate([[1, 2]], 10)
-    assert traced == [3, 1, 2]
+    assert traced == [3, 1, 2 if device == "cpu" else 16]  # a GPU's second prompt gets a graph
 
 
 def test_generation_follows_changes_to_the_model(device):

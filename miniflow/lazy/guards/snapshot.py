@@ -19,6 +19,7 @@ from miniflow.lazy.capture.tracer import Tracer
 from miniflow.lazy.guards.signature import signature
 from miniflow.lazy.guards.slots import ABSENT, Watched, get, items, reader, same
 from miniflow.lazy.guards.watch import Assignment
+from miniflow.runtime import _native
 
 _TENSOR_STATE = operator.attrgetter("_storage", "_meta", "_requires_grad")
 Slot = tuple[Watched, Any]
@@ -53,9 +54,8 @@ class Snapshot:
             self._slots += [
                 (reader(w.container, k), x, k in w.live, w.name_of(k)) for k, x in before.items()
             ]
-        wholes = [w.container for w in self._whole]
-        self._views = [c.values() if isinstance(c, dict) else c for c in wholes]
-        self._remember_objects()
+        self._containers = [w.container for w in self._whole]
+        self._contents = [_flat(w.container) for w in self._whole]
 
         carried = {id(x._storage) for x in self.carried()}
         captured = [x for x in tracer.captured_tensors.values() if id(x._storage) not in carried]
@@ -76,19 +76,18 @@ class Snapshot:
         first: dict[Tensor, int] = {}
         return layouts, [first.setdefault(x, i) for i, x in enumerate(tensors)]
 
-    def _remember_objects(self) -> None:
-        self._objects = [*itertools.chain.from_iterable(self._views), ABSENT]
-
     def difference(self) -> str | None:
         """What has changed, in words; None if nothing has."""
-        objects = itertools.chain(itertools.chain.from_iterable(self._views), [ABSENT])
-        if not all(map(operator.is_, objects, self._objects)):
-            for w in self._whole:
-                now = items(w.container)
-                for key in w.before | now:
-                    if not same(w.before.get(key, ABSENT), now.get(key, ABSENT)):
-                        return f"{w.name_of(key)} changed"
-            self._remember_objects()
+        at: int | None = 0
+        while (at := _native.first_changed(self._containers, self._contents, at or 0)) is not None:
+            w, contents = self._whole[at], _flat(self._containers[at])
+            now = items(w.container)
+            for key in w.before | now:
+                if not same(w.before.get(key, ABSENT), now.get(key, ABSENT)):
+                    return f"{w.name_of(key)} changed"
+            if list(w.before) != list(now):
+                return f"the order of {w.name} changed"
+            self._contents[at] = contents  # other objects, with the same values
         for read, old, is_live, name in self._slots:
             new = read()
             if new is not old and not (type(old) is type(new) if is_live else same(old, new)):
@@ -103,6 +102,13 @@ class Snapshot:
                 "a tensor that it uses got other memory, or began or ceased to require a gradient"
             )
         return None
+
+
+def _flat(container: dict[Any, Any] | list[Any]) -> tuple[Any, ...]:
+    """What is stored in it, whatever a subclass's methods would say."""
+    if isinstance(container, dict):
+        return tuple(itertools.chain.from_iterable(dict.items(container)))
+    return tuple(list.__iter__(container))
 
 
 def _has_parts(watched: Watched, key: Any) -> bool:

@@ -37,14 +37,14 @@ def choose_side_work(
     main stream if keeping its blocks would raise the peak of memory by more than a little.
     """
     in_use = bytes_in_use(blocks.distinct(), len(program.instructions) + 1)
-    peak, chosen = in_use.max(), {}
+    limit, chosen = in_use.max() + min(_SMALL, in_use.max() // 16), {}
     for position, work in _unhurried(program, plans, blocks).items():
         is_small = sum(block.nbytes for block in work.blocks) <= _SMALL
         for leeway in [work.leeway] * is_small + [min(work.leeway, LEEWAY)]:
             join, extra = position + leeway, np.zeros(leeway + 1, np.int64)
             for block in work.blocks:
                 extra[block.last + 1 - position :] += block.nbytes
-            if (in_use[position : join + 1] + extra).max() <= peak + _SMALL:
+            if (in_use[position : join + 1] + extra).max() <= limit:
                 in_use[position : join + 1] += extra
                 chosen[position] = work._replace(leeway=leeway)
                 for block in work.blocks:
