@@ -2,10 +2,10 @@
 
     python -m benchmarks.decoding --device cuda --models smollm2-135m llama-1b
 
-On a GPU the peer is compiled PyTorch in a CUDA graph, in bfloat16. On the CPU it is llama.cpp, at 32,
-16 and 8 bits; `pip install gguf llama-cpp-python` compiles it for the processor. The models have the
-sizes of the checkpoints that they are named after, and random weights. Our time is that of a whole
-call of `generate`, the prompt included. The two take turns, and the median counts.
+On a GPU the peer is compiled PyTorch in a CUDA graph, in bfloat16. On the CPU it is llama.cpp, at
+32, 16 and 8 bits; `pip install gguf llama-cpp-python` compiles it for the processor. The models
+have the sizes of the checkpoints that they are named after, and random weights. Our time is that of
+a whole call of `generate`, the prompt included. The two take turns, and the median counts.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""llama.cpp decoding a Llama with random weights, on the CPU. It needs gguf and llama-cpp-python."""
+"""llama.cpp decoding a Llama with random weights on the CPU. It needs gguf and llama-cpp-python."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""PyTorch at its best for decoding: plain Llama code with a fixed cache, compiled, in a CUDA graph."""
+"""PyTorch's quickest decoding: plain Llama code with a fixed cache, compiled, in a CUDA graph."""
 
 from collections.abc import Callable
 

@@ -56,6 +56,9 @@ class Live:
     def __abs__(self) -> Live:
         return self.map(abs)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.map(round).frozen() if digits is None else self.map(round, digits)
+
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
 

@@ -63,8 +63,10 @@ class Properties:
     name: str  # by default the class's name in snake case
     policy = Policy.KEEP
     is_view = False
+    is_made_up = False  # by autograd or by a pass, so no list of ops shows it
     planned_on: tuple[str, ...] = ("cpu", "cuda")  # on other devices, `decompose` runs instead
     writes: tuple[int, ...] = ()  # operands that change in place; such an op has no gradient
+    writes_in_step = False  # it writes each element after reading only that one, so it may read it
     differentiable_outputs: int | None = None  # how many, from the first; None: every float one
     saved_inputs: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()

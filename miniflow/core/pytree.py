@@ -25,9 +25,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any, kept: Container[int] = (
         return mapped
     if is_record(tree):
         record = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            item = tree_map(function, getattr(tree, field.name), kept)
-            object.__setattr__(record, field.name, item)
+        for name, item in record_items(tree).items():
+            object.__setattr__(record, name, tree_map(function, item, kept))
         return record
     return function(tree)
 
@@ -41,8 +40,7 @@ def tree_leaves(tree: Any, kept: Container[int] = ()) -> list[Any]:
 def containers(tree: Any) -> list[Any]:
     """The lists, dicts and dataclasses in it, in order. A dataclass brings its attribute dict."""
     if is_record(tree) and hasattr(tree, "__dict__"):
-        fields = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
-        return [tree, vars(tree), *containers(tuple(fields))]
+        return [tree, vars(tree), *containers(tuple(record_items(tree).values()))]
     if not isinstance(tree, tuple | list | dict):
         return []
     items = tree.values() if isinstance(tree, dict) else tree
@@ -52,3 +50,9 @@ def containers(tree: Any) -> list[Any]:
 
 def is_record(tree: Any) -> bool:
     return dataclasses.is_dataclass(tree) and not isinstance(tree, type)
+
+
+def record_items(record: Any) -> dict[str, Any]:
+    """A dataclass's fields, and then its other attributes, such as those of `__post_init__`."""
+    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return fields | getattr(record, "__dict__", {})

@@ -2,7 +2,7 @@
 
 from miniflow.extension.checking import check
 from miniflow.extension.fused_op import FusedOp, Launch
-from miniflow.extension.patterns import Traced, pattern
+from miniflow.extension.patterns import Traced, pattern, remove_pattern
 from miniflow.extension.registry import OpInfo, ops
 
-__all__ = ["FusedOp", "Launch", "OpInfo", "Traced", "check", "ops", "pattern"]
+__all__ = ["FusedOp", "Launch", "OpInfo", "Traced", "check", "ops", "pattern", "remove_pattern"]

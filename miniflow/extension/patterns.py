@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +45,8 @@ Pattern = Callable[[Traced], Tensor | None]
 def pattern(function: Pattern) -> Pattern:
     """A decorator. Graphs traced from now on call the function on the result of each forward op.
 
-    It returns None, or an equal tensor that takes that result's place.
+    It returns None, or an equal tensor that takes that result's place. A function that is defined
+    again at the top level, as in a notebook, replaces the earlier one of its name.
     """
 
     def rule(rewriter: Rewriter, instruction: Instruction) -> bool:
@@ -64,5 +67,22 @@ def pattern(function: Pattern) -> Pattern:
         require(old.value not in read, f"the pattern {name} must not use the result it replaces")
         return rewriter.replace(instruction, new)
 
-    PATTERNS["user_patterns"].append(rule)
+    rules = PATTERNS["user_patterns"]
+    rules[:] = [each for each in rules if _identity(each) != _identity(function)]
+    rules.append(functools.update_wrapper(rule, function, assigned=(), updated=()))
     return function
+
+
+def remove_pattern(function: Pattern) -> None:
+    """Graphs traced from now on no longer call it."""
+    rules = PATTERNS["user_patterns"]
+    kept = [each for each in rules if _identity(each) != _identity(function)]
+    require(len(kept) < len(rules), f"remove_pattern: {function!r} is not a pattern in use")
+    rules[:] = kept
+
+
+def _identity(function: Any) -> object:
+    """Lambdas and inner functions share their names, so each counts as itself."""
+    function = function.__wrapped__ if function in PATTERNS["user_patterns"] else function
+    is_named = inspect.isfunction(function) and "<" not in function.__qualname__
+    return (function.__module__, function.__qualname__) if is_named else function

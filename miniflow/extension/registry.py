@@ -10,7 +10,7 @@ from miniflow.base.frames import PACKAGE
 from miniflow.core.op import OpExpr, ViewOp, instances_of
 from miniflow.extension.fused_op import FusedOp
 from miniflow.ops.functors import opcode
-from miniflow.ops.pointwise import Generate, Pointwise, Result, TypedFormulas
+from miniflow.ops.pointwise import Generate, Pointwise, Result
 
 
 class OpInfo(NamedTuple):
@@ -40,7 +40,7 @@ def ops() -> list[OpInfo]:
 
 def _descendants(op: Any) -> Iterator[Any]:
     for child in op.__subclasses__():
-        if child is not TypedFormulas:  # its instances are made up by autograd and by the passes
+        if not child.is_made_up:
             yield from (child, *_descendants(child))
 
 

@@ -37,6 +37,8 @@ class Compiler(Tracer):
         self._scale_loss: Callable[[Tensor], Tensor] = lambda gradient: gradient
         self.backward_calls = 0
         self.accumulates = False
+        self.hooked: dict[Tensor, None] = {}  # the outside leaves whose hooks the program runs
+        self.runs_hooks = True
         self._rewritten_nodes: set[Node | None] = set()
         self._autograd_state: dict[Tensor, tuple[Any, ...]] = {}
 
@@ -70,6 +72,13 @@ class Compiler(Tracer):
             if self.owns_grads:
                 x._grad = gradient
 
+    def _watch_hooks(self) -> None:
+        for x in self.captured_tensors.values():
+            if x.requires_grad and x not in self.hooked:
+                self.hooked[x] = None
+                for hooks in filter(None, (x._hooks, x._accumulation_hooks)):
+                    self.state.add(tuple(hooks.values()), "a hook")
+
     def before_backward(
         self, roots: list[Edge], grads: list[Tensor], wanted: list[Edge]
     ) -> tuple[list[Edge], list[Tensor]]:
@@ -83,6 +92,8 @@ class Compiler(Tracer):
         fresh = self.program.instructions[self.rewriter.first :]
         self._rewritten_nodes |= {instruction.node for instruction in fresh} - self.rewriter.pinned
         self.backward_calls += self.owns_grads or not wanted
+        if self.runs_hooks:
+            self._watch_hooks()
         self.rewriter.begin(roots)
         find_patterns(self.rewriter, self.options)
         return self.rewriter.finish(roots), grads if wanted else list(map(self._scale_loss, grads))
@@ -208,7 +219,7 @@ def _trace(
     if not compiler.owns_grads:
         compiler.state.add_gradients_read()
     outside = {key: w for key, w in compiler.state.seen.items() if key not in own}
-    snapshot = Snapshot(outside, assignments, compiler)
+    snapshot = Snapshot(outside, assignments, compiler, list(compiler.hooked))
     return Compiled(
         program,
         input_refs + compiler.turn_into_inputs(snapshot.carried()),
@@ -287,6 +298,7 @@ def _trace_backward(
 
     wanted = [x for x in inputs + parameters if x.requires_grad]
     hooks = [x._hooks for x in parameters]  # they belong to the eager backward that calls this one
+    compiler.runs_hooks = False
     try:
         for x in parameters:
             x._hooks = None

@@ -98,6 +98,11 @@ class Instruction:
     def defines(self) -> list[Value]:
         return [y.value for y in self.outputs if y] + list(self.written.values())
 
+    def may_share(self, operand: int, target: int) -> bool:
+        """Whether an operand may lie in the very memory that is written as `target`."""
+        is_in_step = self.expr.writes_in_step or operand in self.written
+        return is_in_step and self.operands[operand].same_as(self.operands[target])
+
     def refresh(self) -> None:
         """Read the values that have taken the place of this instruction's operands."""
         for position, x in enumerate(self.operands):

@@ -11,11 +11,22 @@ def verify(program: Program, stage: str) -> None:
     for instruction in program.instructions:
         try:
             _check(instruction, defined)
+            if stage == "final":
+                _check_writes(instruction)
         except Exception as error:
             raise AssertionError(f"after {stage}, at {instruction.expr}: {error}") from error
         defined.update(instruction.defines())
     for value in program.roots():
         assert value in defined or not value.producer, f"after {stage}, a result is never computed"
+
+
+def _check_writes(instruction: Instruction) -> None:
+    """By the end, writes happen in place."""
+    for target in instruction.written:
+        for position, x in enumerate(instruction.operands):
+            if isinstance(x, Ref) and x.value is instruction.operands[target].value:
+                is_safe = position in instruction.written or instruction.may_share(position, target)
+                assert is_safe, "it reads memory that it is overwriting"
 
 
 def _check(instruction: Instruction, defined: set[Value]) -> None:

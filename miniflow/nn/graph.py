@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, cast
 
 from miniflow.base import dtypes
 from miniflow.base.errors import TracingError, require
 from miniflow.base.frames import user_line
 from miniflow.core.modes import autocast, switched, thread
-from miniflow.core.pytree import tree_leaves, tree_map
 from miniflow.core.tensor import Tensor
 from miniflow.lazy.function import LazyFunction
 from miniflow.lazy.guards.slots import get, put
 from miniflow.lazy.pipeline import Options, checked_switches
+from miniflow.nn._accumulation import Accumulation, joined
 from miniflow.nn.modules.module import Module
-from miniflow.ops.concatenation import cat
 from miniflow.optim import Optimizer
 from miniflow.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -32,7 +32,7 @@ class GraphConfig:
     def __init__(self, function: LazyFunction) -> None:
         self._function = function
         self._amp_dtype: dtypes.dtype | None = None
-        self._accumulation_steps = 1
+        self._accumulation = Accumulation()
 
     def enable_amp(self, mode: bool = True, *, dtype: dtypes.dtype = dtypes.float16) -> None:
         """Run `build` under autocast. float16 also wants `Graph.set_grad_scaler`."""
@@ -40,10 +40,22 @@ class GraphConfig:
         self._amp_dtype = dtype if mode else None
         self._function.executables.clear()
 
-    def set_gradient_accumulation_steps(self, value: int) -> None:
-        """Cut each tensor argument into `value` pieces along dim 0, and average their gradients."""
+    def set_gradient_accumulation_steps(
+        self,
+        value: int,
+        *,
+        whole: Iterable[int | str] | None = None,
+        weight: Callable[..., Tensor | float] | None = None,
+    ) -> None:
+        """Cut each tensor argument into `value` pieces along dim 0, and average their gradients.
+
+        `whole` names the arguments of `build` that every piece gets uncut, by name or position.
+        `weight` takes a piece's arguments and gives its weight in that average, such as its tokens.
+        """
         require(isinstance(value, int) and value > 0, f"expected a positive count, got {value!r}")
-        self._accumulation_steps = value
+        require(weight is None or callable(weight), f"weight must be a function, got {weight!r}")
+        names = (whole,) if isinstance(whole, int | str) else whole
+        self._accumulation = Accumulation(value, None if names is None else tuple(names), weight)
         self._function.executables.clear()
 
     def enable_passes(self, *names: str, mode: bool = True) -> None:
@@ -92,6 +104,18 @@ class Graph:
         """Free the arenas now, and not when the cycle collector gets to them."""
         if "_function" in vars(self):
             self._function.executables.clear()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        """A graph of copies of the modules and optimizers, with the same settings and no traces."""
+        other = memo[id(self)] = object.__new__(type(self))
+        Graph.__init__(other)
+        function, config = other._function, other.config
+        function.capacity = self._function.capacity
+        function.options = copy.deepcopy(self._function.options, memo)
+        memo[id(self._function)], memo[id(self.config)] = function, config
+        vars(config).update(copy.deepcopy(vars(self.config), memo))
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "_function" and "_function" not in vars(self):
@@ -173,20 +197,23 @@ class Graph:
         tracer.follow(self.build, self.name)
         if not self._optimizers:
             return self._build(args, kwargs)
-        scaler, pieces = self._grad_scaler, self.config._accumulation_steps
+        scaler = self._grad_scaler
+        results: list[Any] = []
+        if weight := self.config._accumulation.weight:
+            tracer.follow(weight, "the weight of a piece")
+        pieces = self.config._accumulation.cut(self.build, args, kwargs)
 
         def scale_loss(gradient: Tensor) -> Tensor:
-            gradient = gradient if pieces == 1 else gradient / pieces
+            gradient = pieces[len(results)].weighted(gradient)
             return gradient if scaler is None else scaler.scale(gradient)
 
         tracer.begin_training(scale_loss)
         for optimizer, _ in self._optimizers:
             tracer.watch(optimizer)
-        results: list[Any] = []
         with switched(grad_enabled=True):
-            for piece in _cut((args, kwargs), pieces):
-                tracer.accumulates = len(results) + 1 < pieces
-                results.append(self._build(*piece))
+            for piece in pieces:
+                tracer.accumulates = piece is not pieces[-1]
+                results.append(self._build(piece.args, piece.kwargs))
         if not tracer.backward_calls:
             raise TracingError(f"{self.name} has an optimizer, so build must call loss.backward()")
         groups = [group for optimizer, _ in self._optimizers for group in optimizer.param_groups]
@@ -203,7 +230,7 @@ class Graph:
                     scaler.step(optimizer)
             if scaler is not None:
                 scaler.update()
-        return results[0] if pieces == 1 else _joined(results)
+        return results[0] if len(pieces) == 1 else joined(results)
 
     def _build(self, args: Any, kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -280,28 +307,3 @@ def _without_step(optimizer: Optimizer) -> Iterator[None]:
         yield
     finally:
         put(vars(optimizer), "step", own)
-
-
-def _cut(arguments: Any, pieces: int) -> list[Any]:
-    def piece(index: int, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        divides = x.ndim and x.shape[0] % pieces == 0
-        require(divides, f"{pieces} accumulation steps must divide dim 0, got {tuple(x.shape)}")
-        return x.narrow(0, index * len(x) // pieces, len(x) // pieces)
-
-    if pieces == 1:
-        return [arguments]
-    return [tree_map(functools.partial(piece, index), arguments) for index in range(pieces)]
-
-
-def _joined(results: list[Any]) -> Any:
-    columns = zip(*map(tree_leaves, results))
-
-    def join(first: Any) -> Any:
-        parts = next(columns)
-        if not isinstance(first, Tensor):
-            return first
-        return cat([(x if x.ndim else x.view(1)).detach() for x in parts])
-
-    return tree_map(join, results[0])

@@ -42,6 +42,7 @@ class Update(OpExpr):
     name: str
     source: Pointwise
     writes = (0,)
+    writes_in_step = True
 
     def infer(self, target: Meta, *operands: Meta) -> tuple[()]:
         if None in operands:

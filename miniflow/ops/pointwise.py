@@ -111,6 +111,7 @@ class TypedFormulas(Pointwise):
 
     name: str
     results: tuple[Expr, ...]
+    is_made_up = True
 
     def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
         return self.results

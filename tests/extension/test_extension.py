@@ -265,3 +265,18 @@ def test_explain_ends_with_its_block(capsys):
     assert "full" in capsys.readouterr().out
     flow.ones(2)
     assert not capsys.readouterr().out
+
+
+def test_a_pattern_that_is_defined_again_replaces_itself_and_can_be_removed():
+    calls = []
+    names = {"__name__": "notebook", "extension": extension, "calls": calls}
+    for version in (1, 2):
+        exec(f"@extension.pattern\ndef fuse(result): calls.append({version})", names)
+    for number in (3, 4):  # these share a name too, and are different patterns
+        extension.pattern(lambda result, number=number: calls.append(number))
+    flow.compile(flow.sin)(flow.ones(2))
+    extension.remove_pattern(names["fuse"])
+    flow.compile(flow.sin)(flow.ones(2))
+    assert calls == [2, 3, 4, 3, 4]
+    with pytest.raises(ValueError, match="not a pattern in use"):
+        extension.remove_pattern(names["fuse"])

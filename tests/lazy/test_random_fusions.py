@@ -48,6 +48,13 @@ def in_place(a, b):
     return a
 
 
+def reordered_in_place(a, b):
+    order = flow.arange(len(a), device=a.device).roll(1)
+    rows = a.detach() * 0.5
+    rows[order] = rows.clone()
+    return rows + b
+
+
 def two_products(a, b):
     if a.shape[-1] > 200:
         return a
@@ -104,6 +111,7 @@ STEPS = [
     shifted,
     in_place,
     two_products,
+    reordered_in_place,
     masked_attention(None),
     masked_attention(-1e9, softcap=2.0),
     masked_attention(-np.inf, window=3),

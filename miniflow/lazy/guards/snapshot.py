@@ -7,6 +7,7 @@ hidden arguments, and only their layouts must stay.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable
@@ -22,13 +23,21 @@ from miniflow.lazy.guards.watch import Assignment
 from miniflow.runtime import _native
 
 _TENSOR_STATE = operator.attrgetter("_storage", "_meta", "_requires_grad")
+_HOOKS = operator.attrgetter("_hooks", "_accumulation_hooks")
 Slot = tuple[Watched, Any]
 
 
 class Snapshot:
     def __init__(
-        self, seen: dict[int, Watched], assignments: list[Assignment], tracer: Tracer
+        self,
+        seen: dict[int, Watched],
+        assignments: list[Assignment],
+        tracer: Tracer,
+        hooked: list[Tensor],
     ) -> None:
+        """The program runs the hooks of the tensors in `hooked`, if they have any."""
+        self._hooked = hooked
+        self._hooks = [tuple(map(copy.copy, _HOOKS(x))) for x in hooked]
         assigned = [(seen[id(c)], key) for c, key, _ in assignments if id(c) in seen]
         gradients = [(w, "_grad") for w in seen.values() if w.before.get("_grad") is not None]
         loose = [(w, key) for w, key in dict.fromkeys(assigned + gradients) if _has_parts(w, key)]
@@ -95,6 +104,8 @@ class Snapshot:
         for container, length, name in self._lengths:
             if len(container) != length:
                 return f"{name} changed"
+        if list(map(_HOOKS, self._hooked)) != self._hooks:
+            return "a hook was added to a parameter, or removed from one"
         if self._loose and self._loose_layouts() != self._layouts:
             return f"a shape or a value in {self._loose_names} changed"
         if list(map(_TENSOR_STATE, self._tensors)) != self._tensor_states:

@@ -54,7 +54,7 @@ class FusedProduct(OpExpr):
     inner: tuple[Meta, ...]  # the values that only members read
     writes: tuple[int, ...]
     has_constant_right: bool
-    any_output_strides = True
+    any_output_strides = is_made_up = True
 
     def may_overwrite(self, operand: int) -> bool:
         (expr, links, _), *others = self.members

@@ -29,6 +29,7 @@ class GroupedGradients(OpExpr):
     """On (dy, x) for each layer. Gives each one's dw, and its db or None."""
 
     outputs: tuple[Meta | None, ...]
+    is_made_up = True
 
     def infer(self, *metas: Meta) -> tuple[Meta | None, ...]:
         return self.outputs

@@ -31,7 +31,7 @@ def run(program: Program) -> None:
         for i, new in instruction.written.items():
             target, old = operands[i], before[i].value
             readers = positions[old]
-            clashes = [k for k in readers if not before[k].same_as(before[i])]
+            clashes = [k for k in readers if not instruction.may_share(k, i)]
             if not new.home:
                 views = [k for k in readers if instruction.written.get(k) is new]
                 if i != views[0]:
