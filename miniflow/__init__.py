@@ -22,13 +22,11 @@ from miniflow import (
     compiler,
     cuda,
     distributed,
-    distributions,
     extension,
     jit,
     linalg,
     nn,
     optim,
-    profiler,
     random,
     serialization,
     special,
@@ -41,6 +39,8 @@ from miniflow.backends import *
 from miniflow.base.devices import device
 from miniflow.base.dtypes import (
     bfloat16,
+    complex64,
+    complex128,
     dtype,
     float16,
     float32,
@@ -73,6 +73,9 @@ from miniflow.nn.compiled import compile
 from miniflow.nn.functional import conv1d, conv2d, cosine_similarity, layer_norm, rms_norm
 from miniflow.ops.activations import *
 from miniflow.ops.arithmetic import *
+from miniflow.ops.complex_views import *
+from miniflow.ops.composed.complex_numbers import *
+from miniflow.ops.composed.complex_rules import *
 from miniflow.ops.composed.gather import *
 from miniflow.ops.composed.products import *
 from miniflow.ops.composed.ranks import *
@@ -102,6 +105,7 @@ from miniflow.ops.spelling.aliases import *
 from miniflow.ops.spelling.printing import *
 from miniflow.ops.spelling.protocols import *
 from miniflow.ops.spelling.queries import *
+from miniflow.ops.spelling.storages import *
 from miniflow.ops.spelling.subscripts import *
 from miniflow.ops.spelling.tensor_types import *
 from miniflow.ops.views import *
@@ -112,6 +116,7 @@ from miniflow.version import __version__
 
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
+cfloat, cdouble = complex64, complex128
 _out_argument.add_out_arguments(globals())
 
 
@@ -121,21 +126,21 @@ def _assert(condition: object, message: str) -> None:
         raise AssertionError(message)
 
 
+_ON_FIRST_USE = ("distributions", "mock_torch", "models", "profiler")  # so the import is quick
 _LEFT_OUT = {
-    "complex dtypes": (
-        "complex", "complex32", "complex64", "complex128", "cfloat", "cdouble", "polar",
-        "view_as_complex", "view_as_real", "real", "imag", "fft",
-    ),
+    "Fourier transforms": ("fft", "stft", "istft"),
     "sparse tensors": ("sparse", "sparse_coo", "sparse_coo_tensor", "sparse_csr_tensor"),
-}  # fmt: skip
+}
 
 if _typing.TYPE_CHECKING:  # a type checker that saw __getattr__ would accept every name
-    from miniflow import models
+    from miniflow import distributions, mock_torch, models, profiler
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "models":  # loaded on first use, which keeps `import miniflow` quick
-            return _importlib.import_module("miniflow.models")
+        if name == "__all__":
+            return [each for each in {*globals(), *_ON_FIRST_USE} if not each.startswith("_")]
+        if name in _ON_FIRST_USE:
+            return _importlib.import_module(f"miniflow.{name}")
         if name.startswith("_foreach_") and hasattr(Tensor, name.removeprefix("_foreach_")):
             return _foreach.foreach(name.removeprefix("_foreach_"))
         if name.endswith("_") and not name.startswith("_") and hasattr(Tensor, name):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from miniflow.base import devices, dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import require, type_name
 from miniflow.base.meta import Meta
 from miniflow.core.modes import autocast, autocast_dtype, switched, thread
 from miniflow.core.tensor import Tensor
@@ -74,7 +74,7 @@ class GradScaler:
         if isinstance(outputs, list | tuple):
             return type(outputs)(map(self.scale, outputs))
         if not isinstance(outputs, Tensor):
-            raise TypeError(f"scale: expected tensors, got {type(outputs).__name__}")
+            raise TypeError(f"scale: expected tensors, got {type_name(outputs)}")
         if self._state is None:
             meta = Meta((), dtypes.float32, outputs.device)
             with switched(tracer=None):

@@ -53,7 +53,7 @@ def public_names(module: ModuleType) -> list[str]:
     homes = {name: getattr(x, "__module__", None) or "" for name, x in members.items()}
     own = [name for name, home in homes.items() if home == module.__name__]
     gathered = [name for name, home in homes.items() if home.startswith("miniflow")]
-    names = getattr(module, "__all__", gathered if module is miniflow else own or gathered)
+    names = vars(module).get("__all__", gathered if module is miniflow else own or gathered)
     return sorted((name for name in names if not inspect.ismodule(members[name])), key=str.lower)
 
 

@@ -69,7 +69,7 @@ def test_what_dlpack_refuses():
         (lambda: flow.ones(1, requires_grad=True).__dlpack__(), "detach"),
         (lambda: flow.ones(1).__dlpack__(stream=5), "no stream"),
         (lambda: flow.ones(1).__dlpack__(dl_device=(8, 0)), "CPU or CUDA"),
-        (lambda: flow.from_dlpack(np.ones(2, np.complex64)), "no dtype"),
+        (lambda: flow.from_dlpack(np.ones(2, np.uint64)), "no dtype"),
         (lambda: flow.from_dlpack(np.ones(2)[::-1]), "negative strides"),
         (lambda: flow.from_dlpack(np.broadcast_to(1, 2), copy=False), "needs a copy"),
     ]:

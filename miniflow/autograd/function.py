@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from miniflow.base.errors import type_name
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape
 from miniflow.core.call import Call
@@ -33,7 +34,7 @@ class FunctionCtx:
         """Keep tensors for `saved_tensors`. Backward raises if one has changed since."""
         for x in tensors:
             if not (x is None or isinstance(x, Tensor)):
-                raise TypeError(f"save_for_backward: expected tensors, got {type(x).__name__}")
+                raise TypeError(f"save_for_backward: expected tensors, got {type_name(x)}")
         self._saved = tensors
 
     @property

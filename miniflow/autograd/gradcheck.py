@@ -48,7 +48,11 @@ def gradcheck(
 
     def flat_outputs() -> Tensor:
         outputs = [y.reshape(-1).double() for y in _floating(func(*arguments))]
-        return cat([y.cpu() for y in outputs]) if outputs else zeros(0, dtype=dtypes.float64)
+        return (
+            cat([y.cpu() for y in outputs])
+            if outputs
+            else zeros(0, dtype=dtypes.float64, device="cpu")
+        )
 
     with switched(grad_enabled=True):
         outputs = _floating(func(*arguments))
@@ -127,7 +131,7 @@ def _gradients(outputs: list[Tensor], x: Tensor) -> Iterator[Tensor]:
                 seed = (positions == position).to(y.dtype)
                 (row,) = grad(y, x, seed, retain_graph=True, materialize_grads=True)
             else:
-                row = zeros(x.shape)
+                row = zeros(x.shape, device="cpu")
             yield row.reshape(-1).double().cpu()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniflow.autograd.walk import walk
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.core.methods import attach
 from miniflow.core.modes import thread
 from miniflow.core.node import Edge
@@ -106,7 +106,7 @@ def _edges(name: str, tensors: Tensors) -> list[Edge]:
     edges = []
     for position, x in enumerate(_listed(tensors)):
         if not isinstance(x, Tensor):
-            raise TypeError(f"{name}: expected tensors, got {type(x).__name__}")
+            raise TypeError(f"{name}: expected tensors, got {type_name(x)}")
         if (edge := x._gradient_edge()) is None:
             raise RuntimeError(f"{name}: tensor {position} does not require grad")
         edges.append(edge)
@@ -125,6 +125,8 @@ def _roots(
     for y, dy in zip(outputs, grads):
         if dy is None and y.numel() != 1:
             raise ArgumentError(f"{name}: only a scalar needs no gradient, got {tuple(y.shape)}")
+        if dy is None and y.dtype.is_complex:
+            raise ArgumentError(f"{name}: only a real scalar needs no gradient, got {y.dtype}")
         if dy is not None and not (isinstance(dy, Tensor) and dy.shape == y.shape):
             got = tuple(dy.shape) if isinstance(dy, Tensor) else type(dy).__name__
             raise ArgumentError(f"{name}: the gradient must be shaped {tuple(y.shape)}, got {got}")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from miniflow.base.errors import type_name
 from miniflow.core.tensor import Tensor
 
 
 class _VariableType(type):
     def __call__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:
         if not isinstance(data, Tensor):
-            raise TypeError(f"Variable: expected a tensor, got {type(data).__name__}")
+            raise TypeError(f"Variable: expected a tensor, got {type_name(data)}")
         return data.detach().requires_grad_(requires_grad)
 
     def __instancecheck__(cls, x: object) -> bool:

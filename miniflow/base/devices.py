@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import re
+import threading
 from typing import ClassVar, TypeAlias
 
 from miniflow.base.errors import ArgumentError
 
+_NAMES = '"cpu", "cuda", "cuda:N" or "meta"'
+
 
 class device:
-    """`device("cpu")`, `device("cuda")`, `device("cuda:1")` or `device("cuda", 1)`.
+    """`device("cpu")`, `device("cuda")`, `device("cuda:1")`, `device("cuda", 1)` or "meta".
 
-    Equal devices are one object, so they compare by identity.
+    A tensor on the meta device has a shape and a dtype, but no memory. Inside `with device(...)`,
+    new tensors are made there. Equal devices are one object, so they compare by identity.
     """
 
     type: str
@@ -22,18 +26,26 @@ class device:
         if isinstance(type, device) and index is None:
             return type
         if isinstance(type, bool) or not isinstance(type, str | int):
-            raise TypeError(f'device: expected "cpu", "cuda" or "cuda:N", got {type!r}')
+            raise TypeError(f"device: expected {_NAMES}, got {type!r}")
         if (type, index) in cls._known:
             return cls._known[type, index]
         name = f"cuda:{type}" if isinstance(type, int) else type
         name += "" if index is None else f":{index}"
-        match = re.fullmatch(r"(cpu)(?::0)?|(cuda)(?::(\d+))?", name)
+        # Libraries name other vendors' devices in comparisons. No tensor can be made on those.
+        match = re.fullmatch(r"(cpu|meta)(?::0)?|(cuda|mps|xpu|xla|hpu)(?::(\d+))?", name)
         if not match:
-            raise ArgumentError(f'device: expected "cpu", "cuda" or "cuda:N", got {name!r}')
+            raise ArgumentError(f"device: expected {_NAMES}, got {name!r}")
         new = super().__new__(cls)
         new.type, new.index = match[1] or match[2], None if match[3] is None else int(match[3])
         cls._known[type, index] = cls._known.setdefault((new.type, new.index), new)
         return cls._known[type, index]
+
+    def __enter__(self) -> device:
+        defaults.stack.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        defaults.stack.pop()
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -48,4 +60,14 @@ class device:
 
 DeviceLike: TypeAlias = "device | str | int"
 
-CPU = device("cpu")
+CPU, META = device("cpu"), device("meta")
+
+
+class _Defaults(threading.local):
+    """Where a thread's new tensors go: `set_default_device`'s choice, then each open `with`."""
+
+    def __init__(self) -> None:
+        self.stack: list[device | None] = [None]
+
+
+defaults = _Defaults()

@@ -9,15 +9,19 @@ class Kind(enum.IntEnum):
     BOOL = 0
     INTEGER = 1
     FLOAT = 2
+    COMPLEX = 3
 
 
 class dtype:
     """The type of a tensor's elements, such as `miniflow.float32`."""
 
+    _library = "miniflow"  # mock_torch changes it
+
     def __init__(self, name: str, kind: Kind, itemsize: int, c_type: str) -> None:
         self.itemsize = itemsize
         self.is_floating_point = kind is Kind.FLOAT
-        self.is_complex = False
+        self.is_complex = kind is Kind.COMPLEX
+        self._is_differentiable = kind >= Kind.FLOAT
         self.is_signed = name not in ("bool", "uint8")
         self._name = name
         self._kind = kind
@@ -26,7 +30,7 @@ class dtype:
         BY_NAME[name] = self
 
     def __repr__(self) -> str:
-        return f"miniflow.{self._name}"
+        return f"{self._library}.{self._name}"
 
     def __reduce__(self) -> tuple[object, ...]:
         return _named, (self._name,)
@@ -48,13 +52,25 @@ float16 = dtype("float16", Kind.FLOAT, 2, "f16")
 bfloat16 = dtype("bfloat16", Kind.FLOAT, 2, "bf16")
 float32 = dtype("float32", Kind.FLOAT, 4, "float")
 float64 = dtype("float64", Kind.FLOAT, 8, "double")
+# No kernel sees these two: a complex tensor is a view of pairs of reals.
+complex64 = dtype("complex64", Kind.COMPLEX, 8, "")
+complex128 = dtype("complex128", Kind.COMPLEX, 16, "")
 
 HALF_FLOATS = (float16, bfloat16)
 DEFAULT_OF_KIND = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float32}
+DEFAULT_OF_KIND[Kind.COMPLEX] = complex64
+PART_OF = {complex64: float32, complex128: float64}
+
+
+def complex_of(part: dtype) -> dtype:
+    """The complex dtype that holds numbers of a real dtype."""
+    return complex128 if part is float64 else complex64
 
 
 def promote_types(type1: dtype, type2: dtype) -> dtype:
     """The dtype that two tensors of these dtypes combine to, by PyTorch's rules."""
+    if {type1, type2} == {complex64, float64}:
+        return complex128
     if type1._kind != type2._kind:
         return type1 if type1._kind > type2._kind else type2
     if type1 is not type2 and type1.itemsize == type2.itemsize:
@@ -73,7 +89,7 @@ def checked_dtype(name: str, value: object, default: dtype) -> dtype:
     """A functor's `dtype=` argument. Python's own number types stand for their widths."""
     if value is None or isinstance(value, dtype):
         return value or default
-    for python_type, same in ((bool, bool_), (int, int64), (float, float64)):
+    for python_type, same in ((bool, bool_), (int, int64), (float, float64), (complex, complex128)):
         if value is python_type:
             return same
     raise TypeError(f"{name}: dtype must be a miniflow dtype, got {value!r}")

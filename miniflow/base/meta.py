@@ -107,8 +107,8 @@ def _dense(meta: Meta, dtype: dtypes.dtype) -> Meta:
 
 
 NUMBER_METAS: dict[type, Meta] = {
-    kind: Meta((), dtype, devices.CPU, is_number=True)
-    for kind, dtype in ((bool, dtypes.bool_), (int, dtypes.int64), (float, dtypes.float64))
+    kind: Meta((), dtypes.checked_dtype("", kind, dtypes.bool_), devices.CPU, is_number=True)
+    for kind in (bool, int, float, complex)
 }
 
 
@@ -120,5 +120,8 @@ def result_dtype(metas: Iterable[Meta]) -> dtypes.dtype:
             ranks[2].append(dtypes.DEFAULT_OF_KIND[meta.dtype._kind])
         else:
             ranks[meta.ndim == 0].append(meta.dtype)
-    candidates = (functools.reduce(dtypes.promote_types, rank) for rank in ranks if rank)
-    return max(candidates, key=lambda dtype: dtype._kind)  # the first of the highest kind
+    candidates = [functools.reduce(dtypes.promote_types, rank) for rank in ranks if rank]
+    highest = max(candidates, key=lambda dtype: dtype._kind)  # the first of the highest kind
+    if highest.is_complex and candidates[0].is_floating_point:
+        return dtypes.complex_of(candidates[0])
+    return highest

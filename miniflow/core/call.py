@@ -37,6 +37,7 @@ class Call:
             (x,) = operands
             require(x and not x.is_number, f"expected a tensor, got {x}")
             assert x is not None
+            x = cast("ViewOp", expr).retyped(x)
             windows = cast("ViewOp", expr).windows(x)
             self.returns_tuple = isinstance(windows, list)
             listed = windows if isinstance(windows, list) else [windows]
@@ -51,11 +52,12 @@ class Call:
             require(not (target and target.has_repeats), "cannot write to an expanded tensor")
         tensors = [meta for meta in operands + self.outputs if meta and not meta.is_number]
         self.device = next((m.device for m in tensors if m.device is not devices.CPU), devices.CPU)
-        self.has_plan = self.view_offsets is None and self.device.type in expr.planned_on
+        is_planned = self.device.type in expr.planned_on or self.device is devices.META
+        self.has_plan = self.view_offsets is None and is_planned
         self.differentiable = [
             index
             for index, meta in enumerate(self.outputs[: expr.differentiable_outputs])
-            if meta and meta.dtype.is_floating_point
+            if meta and meta.dtype._is_differentiable
         ]
         self.saving: dict[int, tuple[tuple[bool, ...], tuple[int, ...]]] = {}
 
@@ -76,7 +78,7 @@ class Call:
     def launcher(self) -> tuple[Callable[[int], Any], int, Callable[..., None]]:
         """The device's allocator, the bytes of workspace, and the function that launches."""
         backend, plan = backend_of(self.device), self.plan
-        # Only a download computes on one device for another, and it needs no workspace.
+        # Only a transfer computes on one device for another, and it needs no workspace.
         home = next((meta.device for meta in self.outputs if meta), self.device)
         return backend_of(home).allocate, plan.workspace_bytes, backend.launcher(plan.steps)
 
@@ -88,6 +90,7 @@ Conversion = tuple[int, dtypes.dtype, devices.device]
 @functools.lru_cache(CACHE_SIZE)
 def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call, list[Conversion]]:
     """Decide the casts, then infer. Errors leave here with the op's name in front."""
+    _check_real(expr, metas)
     try:
         tensors = {i: meta for i, meta in enumerate(metas) if meta and not meta.is_number}
         device = _common_device(list(tensors.values()))
@@ -100,10 +103,21 @@ def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call
                 layout = meta.new() if meta.has_repeats else meta.dense()  # as a copy chooses it
                 converted[index] = Meta(meta.shape, dtype, device, layout.strides)
                 conversions.append((index, dtype, device))
-        return Call(expr, tuple(converted)), conversions
+        call = Call(expr, tuple(converted))
     except (ArgumentError, IndexError, TypeError) as error:
         error.args = (f"{expr.name}: {error}",)
         raise
+    _check_real(expr, call.outputs)
+    return call, conversions
+
+
+class ComplexCall(Exception):
+    """An op met complex numbers. No kernel takes them, so dispatch works on their parts."""
+
+
+def _check_real(expr: OpExpr, metas: Metas) -> None:
+    if not expr.takes_complex and any(meta and meta.dtype.is_complex for meta in metas):
+        raise ComplexCall
 
 
 def _common_device(metas: Sequence[Meta]) -> devices.device:
@@ -126,7 +140,8 @@ def make_plan(
     """Have an op plan its steps. The numbers at the positions `live` arrive by address."""
     plan = Plan(device, gpu, len(operands), len(outputs))
     results = [*outputs, *(operands[index] for index in expr.writes)]
-    if expr.is_collective or any(meta and meta.numel for meta in results):
+    has_work = expr.is_collective or any(meta and meta.numel for meta in results)
+    if has_work and not any(meta and meta.device is devices.META for meta in operands + outputs):
         expr.plan(plan, *buffers_for(operands + outputs, live))
     return plan
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from miniflow.base.errors import ArgumentError
+from miniflow.base.errors import ArgumentError, type_name
 from miniflow.base.meta import NUMBER_METAS
-from miniflow.core.call import Call, Conversion, prepare
+from miniflow.core.call import Call, ComplexCall, Conversion, prepare
 from miniflow.core.live import Live
 from miniflow.core.modes import switched, thread
 from miniflow.core.node import Node
@@ -21,7 +21,12 @@ if TYPE_CHECKING:
     from miniflow.core.protocols import Profiler
 
 _PLAIN_METAS = {**NUMBER_METAS, type(None): None}
+_NUMPY_FAMILIES = {bool: np.bool_, int: np.integer, float: np.floating, complex: np.complexfloating}
 _new_object = object.__new__
+
+# How to apply an op, or any op of a class, to complex numbers. ops/composed/complex_rules.py
+# fills it with functions of the op and its operands.
+COMPLEX_RULES: dict[object, Callable[..., Any]] = {}
 
 
 def dispatch(expr: OpExpr, *operands: Any) -> Any:
@@ -49,7 +54,10 @@ def dispatch(expr: OpExpr, *operands: Any) -> Any:
         else:
             return dispatch(expr, *[_plain(expr, x) for x in operands])
         edges.append(edge)
-    call, conversions = prepare(expr, modes.autocast, *metas)
+    try:
+        call, conversions = prepare(expr, modes.autocast, *metas)
+    except ComplexCall:  # a `try` costs real operands nothing, and a test would
+        return _on_complex(expr, operands)
 
     writes = call.writes
     if writes and needs:
@@ -76,14 +84,22 @@ def dispatch(expr: OpExpr, *operands: Any) -> Any:
     return tuple(outputs) if call.returns_tuple else outputs[0]
 
 
+def _on_complex(expr: OpExpr, operands: Sequence[Any]) -> Any:
+    rule = COMPLEX_RULES.get(expr) or COMPLEX_RULES.get(type(expr))
+    if rule is None:
+        way_out = "apply it to .real and .imag, or to view_as_real()"
+        raise NotImplementedError(f"{expr.name} does not take complex tensors: {way_out}") from None
+    return rule(expr, *operands)
+
+
 def _plain(expr: OpExpr, x: Any) -> Any:
     """NumPy's scalars, and subclasses of Python's, count as Python numbers."""
     if x is None or isinstance(x, Tensor | Live):
         return x
-    for kind, family in ((bool, np.bool_), (int, np.integer), (float, np.floating)):
+    for kind, family in _NUMPY_FAMILIES.items():
         if isinstance(x, (kind, family)):
             return kind(x)
-    raise TypeError(f"{expr.name}: expected a tensor or a number, got {type(x).__name__}")
+    raise TypeError(f"{expr.name}: expected a tensor or a number, got {type_name(x)}")
 
 
 def _convert(operands: Sequence[Any], conversions: list[Conversion]) -> Any:

@@ -64,6 +64,7 @@ class Properties:
     policy = Policy.KEEP
     is_view = False
     is_made_up = False  # by autograd or by a pass, so no list of ops shows it
+    takes_complex = False  # as they are, since it launches nothing
     planned_on: tuple[str, ...] = ("cpu", "cuda")  # on other devices, `decompose` runs instead
     writes: tuple[int, ...] = ()  # operands that change in place; such an op has no gradient
     writes_in_step = False  # it writes each element after reading only that one, so it may read it
@@ -170,7 +171,11 @@ Window = tuple[Shape, Strides, int]
 class ViewOp(OpExpr):
     """An op whose outputs look into its one operand's memory. It launches nothing."""
 
-    is_view = True
+    is_view = takes_complex = True
+
+    def retyped(self, x: Meta) -> Meta:
+        """The operand in the outputs' dtype."""
+        return x
 
     def windows(self, x: Meta) -> Window | list[Window]:
         raise NotImplementedError

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 from miniflow.base import devices, dtypes
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Size, Strides, wrap_axis
 from miniflow.core.methods import TensorMethods
@@ -115,10 +115,6 @@ class Tensor(TensorMethods):
     def data_ptr(self) -> int:
         return self._storage.address + self._offset
 
-    def is_contiguous(self) -> bool:
-        """Whether the elements lie in row-major order, with no gaps."""
-        return self._meta.is_contiguous
-
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
@@ -140,7 +136,7 @@ class Tensor(TensorMethods):
         if not self.is_leaf:
             if not requires_grad:
                 raise ArgumentError("requires_grad_: only a leaf can stop; use detach() instead")
-        elif requires_grad and not self.dtype.is_floating_point:
+        elif requires_grad and not self.dtype._is_differentiable:
             raise ArgumentError(f"requires_grad_: expected a floating dtype, got {self.dtype}")
         elif requires_grad != self._requires_grad:
             self._requires_grad, self._base = bool(requires_grad), None
@@ -194,8 +190,8 @@ class Tensor(TensorMethods):
     @data.setter
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Tensor):
-            raise TypeError(f"data must be a tensor, got {type(other).__name__}")
-        if self._requires_grad and not other.dtype.is_floating_point:
+            raise TypeError(f"data must be a tensor, got {type_name(other)}")
+        if self._requires_grad and not other.dtype._is_differentiable:
             raise ArgumentError(f"data must be floating to require a gradient, got {other.dtype}")
         if thread.modes.tracer and hasattr(self, "_meta") and self._accepts(other):
             self.detach().copy_(other)  # a graph keeps its state at fixed addresses
@@ -212,7 +208,10 @@ class Tensor(TensorMethods):
     def _follow(self, base: Tensor) -> None:
         """Take this view's history from its base again, after a write changed the base's."""
         with switched(grad_enabled=True):
-            fresh = base.as_strided(self.shape, self.stride(), self.storage_offset())
+            if base.dtype is self.dtype:
+                fresh = base.as_strided(self.shape, self.stride(), self.storage_offset())
+            else:
+                fresh = self._retyped_from(base)
         self._edge, self._requires_grad = fresh._edge, fresh._requires_grad
         self._base_edge = base._edge
 

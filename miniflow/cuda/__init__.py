@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from miniflow.base import devices
 from miniflow.base.errors import ArgumentError, OutOfMemoryError
 from miniflow.cuda import amp
+from miniflow.cuda.events import Event
 from miniflow.ops.generator import manual_seed as _manual_seed
 from miniflow.runtime import backend
 from miniflow.runtime.cuda import loader
 
 __all__ = [
+    "Event",
     "OutOfMemoryError",
     "amp",
     "current_device",
@@ -19,11 +21,14 @@ __all__ = [
     "empty_cache",
     "get_device_capability",
     "get_device_name",
+    "get_device_properties",
     "is_available",
     "is_bf16_supported",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
     "memory_allocated",
     "memory_reserved",
     "reset_peak_memory_stats",
@@ -53,8 +58,8 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def is_bf16_supported() -> bool:
-    """True on every GPU that miniflow runs on."""
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """True on every GPU that miniflow runs on, and with no emulation."""
     return is_available()
 
 
@@ -81,24 +86,61 @@ def synchronize(device: devices.DeviceLike | None = None) -> None:
     _backend(device).synchronize()
 
 
+class _DeviceProperties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    shared_memory_per_block_optin: int
+
+
+def get_device_properties(device: devices.DeviceLike | None = None) -> _DeviceProperties:
+    """A GPU's `name`, `major`, `minor`, `total_memory` and `multi_processor_count`."""
+    name, gpu, total = get_device_name(device), _backend(device).gpu, mem_get_info(device)[1]
+    major, minor = get_device_capability(device)
+    return _DeviceProperties(name, major, minor, total, gpu.multiprocessors, gpu.shared_bytes)
+
+
+def mem_get_info(device: devices.DeviceLike | None = None) -> tuple[int, int]:
+    """The GPU's free and total bytes, as its driver counts them."""
+    _backend(device).activate()
+    from miniflow.runtime.cuda.driver import check, cu
+
+    result = cu.cuMemGetInfo()
+    check(result[:1])
+    return int(result[1]), int(result[2])
+
+
+def _counter(name: str, device: devices.DeviceLike | None) -> int:
+    return getattr(_backend(device).allocator, name) if is_available() else 0
+
+
 def memory_allocated(device: devices.DeviceLike | None = None) -> int:
-    """The bytes that tensors, workspaces and graphs' arenas hold."""
-    return _backend(device).allocator.allocated
+    """The bytes that tensors, workspaces and graphs' arenas hold. Without a GPU, 0."""
+    return _counter("allocated", device)
 
 
 def max_memory_allocated(device: devices.DeviceLike | None = None) -> int:
     """The peak of `memory_allocated`."""
-    return _backend(device).allocator.peak
+    return _counter("peak", device)
 
 
 def memory_reserved(device: devices.DeviceLike | None = None) -> int:
     """`memory_allocated`, plus the free blocks that the allocator keeps."""
-    return _backend(device).allocator.reserved
+    return _counter("reserved", device)
+
+
+def max_memory_reserved(device: devices.DeviceLike | None = None) -> int:
+    """The peak of `memory_reserved`."""
+    return _counter("peak_reserved", device)
 
 
 def reset_peak_memory_stats(device: devices.DeviceLike | None = None) -> None:
-    allocator = _backend(device).allocator
-    allocator.peak = allocator.allocated
+    """Have both peaks start again from the present."""
+    if is_available():
+        allocator = _backend(device).allocator
+        allocator.peak, allocator.peak_reserved = allocator.allocated, allocator.reserved
 
 
 def empty_cache() -> None:

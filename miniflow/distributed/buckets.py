@@ -136,7 +136,7 @@ class Averaging:
     def _unused_everywhere(self) -> set[Tensor]:
         is_unused = [x.grad is None for x in self._parameters]
         if not self._tracer:
-            all_reduce(flags := tensor(is_unused), ReduceOp.MIN)
+            all_reduce(flags := tensor(is_unused, device="cpu"), ReduceOp.MIN)
             is_unused = flags.tolist()
         elif self._finds_unused:  # a graph cannot choose at each replay whether there is a `.grad`
             return set()

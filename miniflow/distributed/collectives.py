@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import require, type_name
 from miniflow.core.tensor import Tensor
 from miniflow.distributed.group import communicator, get_rank, get_world_size
 from miniflow.distributed.ops import agree, exchange, has_peers
@@ -67,7 +67,7 @@ def barrier() -> None:
 def _meet(name: str, x: Tensor, *details: str) -> Tensor:
     communicator(name)
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}")
+        raise TypeError(f"{name}: expected a tensor, got {type_name(x)}")
     described = f"{x.dtype} {tuple(x.shape)} on {x.device.type}"
     agree(f"calls {name}({', '.join([described, *details])})")
     return x.detach()

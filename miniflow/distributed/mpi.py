@@ -70,7 +70,7 @@ class Mpi:
 
 
 def _room_for(x: Tensor) -> Tensor:
-    return empty(x.shape, dtype=x.dtype) if x.is_cuda else x
+    return empty(x.shape, dtype=x.dtype, device="cpu") if x.is_cuda else x
 
 
 def _hand_back(x: Tensor, values: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.strides import Size
 from miniflow.core.tensor import Tensor
 from miniflow.ops.composed.rearrange import broadcast_tensors
@@ -48,7 +48,7 @@ class Categorical:
         require((probs is None) != (logits is None), "Categorical: give either probs or logits")
         given = logits if probs is None else probs
         if not isinstance(given, Tensor):
-            raise TypeError(f"Categorical: expected a tensor, got {type(given).__name__}")
+            raise TypeError(f"Categorical: expected a tensor, got {type_name(given)}")
         require(given.ndim and given.shape[-1], f"Categorical: {given._meta} holds no classes")
         is_checked = validate_args is not False
         if probs is None:

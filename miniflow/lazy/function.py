@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from miniflow.base.devices import defaults
 from miniflow.core.modes import are_deterministic_algorithms_enabled, switched, thread
 from miniflow.core.pytree import tree_map
 from miniflow.core.tensor import Tensor, wrap
@@ -30,6 +31,7 @@ class _Key(NamedTuple):
     determinism: bool
     cudnn: tuple[bool, bool]
     default_dtype: Any
+    default_device: Any
 
 
 class LazyFunction:
@@ -51,7 +53,7 @@ class LazyFunction:
         arguments = signature((args, kwargs), tensors)
         determinism = are_deterministic_algorithms_enabled()
         settings = modes.grad_enabled, modes.autocast, determinism, current_flags()
-        key = _Key(arguments, *settings, get_default_dtype())
+        key = _Key(arguments, *settings, get_default_dtype(), defaults.stack[-1])
         with self._lock:
             for position, (known, executable) in enumerate(self.executables):
                 if known == key and executable.compiled.why_stale() is None:

@@ -35,6 +35,9 @@ class Value:
     is_literal: bool = False  # its home holds it for good, and is never written
     successor: Value | None = None  # set by a pass that found another way to the same bytes
 
+    def __post_init__(self) -> None:
+        self.dtype = dtypes.PART_OF.get(self.dtype, self.dtype)  # no kernel takes complex numbers
+
     def latest(self) -> Value:
         value = self
         while value.successor is not None:

@@ -25,12 +25,13 @@ def compile(
     dynamic: bool | None = None,
     backend: str = "inductor",
     mode: str | None = None,
+    options: dict[str, Any] | None = None,
     disable: bool = False,
 ) -> Any:
     """A module or function that does the same in lazy mode. Eager code can differentiate it.
 
-    `fullgraph`, `dynamic`, `backend` and `mode` tune PyTorch's compiler, and change nothing here:
-    the whole call is always one graph, traced again for each new shape.
+    `fullgraph`, `dynamic`, `backend`, `mode` and `options` tune PyTorch's compiler, and change
+    nothing here: the whole call is always one graph, traced again for each new shape.
     """
     require(backend in _BACKENDS, f"compile: backend must be one of {_BACKENDS}, got {backend!r}")
     require(mode in _MODES, f"compile: mode must be one of {_MODES}, got {mode!r}")

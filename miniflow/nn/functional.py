@@ -7,6 +7,7 @@ from miniflow.nn.composed.norms import layer_norm, rms_norm
 # isort: split
 from miniflow._C import *  # type: ignore[assignment]
 from miniflow.nn.composed.activations import *
+from miniflow.nn.composed.attention import *
 from miniflow.nn.composed.conv import *
 from miniflow.nn.composed.lookup import *
 from miniflow.nn.composed.losses import *
@@ -39,5 +40,6 @@ from miniflow.ops.activations import (
 )  # fmt: skip
 from miniflow.ops.composed.gather import one_hot
 from miniflow.ops.composed.padding import pad
+from miniflow.ops.grouped_matmul import grouped_mm
 from miniflow.ops.matmul import linear
 from miniflow.ops.random import dropout

@@ -37,7 +37,10 @@ class Parameter(_Alias):
     """A trainable tensor."""
 
     # Not in __init__, since a subclass passes its own choice to __new__, as in PyTorch.
-    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True, **fields: Any) -> Self:
+        # Libraries remake a parameter from `vars` of another, which holds the engine's fields here.
+        if unknown := fields.keys() - Tensor.__annotations__.keys():
+            raise TypeError(f"Parameter: unexpected arguments {sorted(unknown)}")
         return super().__new__(cls, data).requires_grad_(requires_grad)
 
     def __repr__(self) -> str:

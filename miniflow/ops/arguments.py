@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
+from miniflow.base.errors import type_name
 from miniflow.core.methods import Functor
 from miniflow.core.tensor import Tensor
 
@@ -16,7 +17,7 @@ def require_tensor(name: str, x: object, role: str | None = None) -> None:
     """`role` says which of the functor's arguments this is."""
     if not isinstance(x, Tensor):
         wanted = f"{role} must be" if role else "expected"
-        raise TypeError(f"{name}: {wanted} a tensor, got {type(x).__name__}")
+        raise TypeError(f"{name}: {wanted} a tensor, got {type_name(x)}")
 
 
 def given_tensors(arguments: Sequence[Any]) -> Sequence[Tensor]:

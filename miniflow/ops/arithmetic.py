@@ -12,6 +12,7 @@ from miniflow.core.op import Policy
 from miniflow.core.tensor import Operand, Tensor
 from miniflow.ops.arguments import is_one
 from miniflow.ops.functors import attach_operators, binary, opcode, unary
+from miniflow.ops.host import tensor
 from miniflow.ops.inplace import with_in_place, write
 from miniflow.ops.limits import check_fits
 from miniflow.ops.logic import logical_not
@@ -28,26 +29,26 @@ __all__ = [
 
 ADD = Formula("add", opcode("add"), Result.SAME)
 SUB = Formula("sub", opcode("sub"), Result.NUMERIC)
-_ADD_SCALED = Formula("add_scaled", lambda a, b, alpha: a + alpha * b, Result.SAME)
+ADD_SCALED = Formula("add_scaled", lambda a, b, alpha: a + alpha * b, Result.SAME)
 
 
 @method
 def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
     """input + alpha * other."""
-    return ADD(input, other) if is_one(alpha) else _ADD_SCALED(input, other, alpha)
+    return ADD(input, other) if is_one(alpha) else ADD_SCALED(input, other, alpha)
 
 
 @method
 def add_(self: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
     if is_one(alpha):
         return write(self, ADD, self, other)
-    return write(self, _ADD_SCALED, self, other, alpha)
+    return write(self, ADD_SCALED, self, other, alpha)
 
 
 @method
 def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
     """input - alpha * other."""
-    return SUB(input, other) if is_one(alpha) else _ADD_SCALED(input, other, -alpha)
+    return SUB(input, other) if is_one(alpha) else ADD_SCALED(input, other, -alpha)
 
 
 @method
@@ -107,6 +108,8 @@ def _division(rounding_mode: str | None) -> Formula:
 @method
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """input / other: exact, or rounded by "trunc" or "floor"."""
+    if isinstance(input, int | float) and not isinstance(other, Tensor):
+        input = tensor(input)
     return _division(rounding_mode)(input, other)
 
 
@@ -148,7 +151,9 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(input, Tensor) and isinstance(exponent, int | float):
         if input.dtype.is_floating_point and exponent in _QUICK_POWERS:
             return _QUICK_POWERS[exponent](input)
-        if not input.dtype.is_floating_point and isinstance(exponent, int) and exponent < 0:
+        if input.dtype.is_complex and exponent == 2:
+            return square(input)
+        if not input.dtype._is_differentiable and isinstance(exponent, int) and exponent < 0:
             raise ArgumentError(f"pow: integers need an exponent of at least 0, got {exponent}")
     return _POW(input, exponent)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniflow.base import dtypes
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.meta import Meta
 from miniflow.base.strides import (
     Shape,
@@ -115,8 +115,13 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def _tensor_list(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not isinstance(tensors, list | tuple) or not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError(f"{name}: expected a list or tuple of tensors")
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{name}: expected a list or tuple of tensors, got {type_name(tensors)}")
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"{name}: expected a list or tuple of tensors, got one with {type_name(x)}"
+            )
     require(tensors, f"{name}: expected at least one tensor, got none")
     return tensors
 

@@ -9,6 +9,7 @@ from typing import Any
 from miniflow.base import devices, dtypes
 from miniflow.base.errors import require
 from miniflow.base.meta import Meta
+from miniflow.base.strides import CHANNELS_LAST, dense_strides
 from miniflow.core.methods import attach, method
 from miniflow.core.modes import thread
 from miniflow.core.node import Context
@@ -21,17 +22,19 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.transfer import TransferStep, is_pinned
 from miniflow.runtime.plan import Plan
 
-__all__ = ["clone", "contiguous_format", "memory_format", "preserve_format"]
+__all__ = ["channels_last", "clone", "contiguous_format", "memory_format", "preserve_format"]
 
 
 class memory_format(enum.Enum):
-    """Whether a copy keeps the order of its source's axes in memory, or is row-major."""
+    """Whether a copy keeps the order of its source's axes in memory, is row-major, or has
+    the channels of an image innermost."""
 
     preserve_format = enum.auto()
     contiguous_format = enum.auto()
+    channels_last = enum.auto()
 
 
-preserve_format, contiguous_format = memory_format
+preserve_format, contiguous_format, channels_last = memory_format
 
 
 class Copy(Pointwise):
@@ -52,6 +55,11 @@ class Transfer(OpExpr):
     non_blocking: bool = False
 
     def infer(self, x: Meta) -> Meta:
+        if x.device is devices.META:
+            raise NotImplementedError(
+                f"a tensor on the meta device has no values to read or to move to {self.device}. "
+                "Give a module memory with to_empty(), or with load_state_dict(assign=True)."
+            )
         require(x.is_dense, f"expected a tensor without gaps, got {x}")
         return Meta(x.shape, x.dtype, self.device, x.dense().strides)
 
@@ -65,20 +73,46 @@ class Transfer(OpExpr):
 @method
 def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> Tensor:
     """A copy, through which gradients flow."""
-    return Copy(input.dtype, is_row_major(memory_format))(input)
+    return _copied(input, input.dtype, memory_format)
 
 
 @method
 def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
-    """The tensor itself if it is row-major, else such a copy."""
-    require(is_row_major(memory_format), "contiguous: expected contiguous_format")
-    return input if input._meta.is_contiguous else Copy(input.dtype, True)(input)
+    """The tensor itself if it is row-major, or in the given format; else such a copy."""
+    if memory_format is contiguous_format:
+        return input if input._meta.is_contiguous else Copy(input.dtype, True)(input)
+    is_kept = is_contiguous(input, memory_format)
+    return input if is_kept else _copied(input, input.dtype, memory_format)
 
 
-def is_row_major(format: memory_format) -> bool:
+@method
+def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> bool:
+    """Whether the elements lie with no gaps: in row-major order, or in the given format."""
+    if memory_format is contiguous_format:
+        return self._meta.is_contiguous
+    require(memory_format is not preserve_format, "expected contiguous_format or channels_last")
+    if memory_format is channels_last and self.ndim != len(CHANNELS_LAST):
+        return False
+    return self._meta.same_layout(laid_out(self._meta, memory_format))
+
+
+def laid_out(x: Meta, format: memory_format) -> Meta:
+    """A fresh tensor like x, in a format."""
     if not isinstance(format, memory_format):
-        raise TypeError(f"memory_format must be preserve_format or contiguous_format, got {format}")
-    return format is contiguous_format
+        raise TypeError(
+            f"memory_format must be one of {[*memory_format.__members__]}, got {format}"
+        )
+    if format is not channels_last:
+        return x.dense() if format is preserve_format else x.new()
+    require(x.ndim == len(CHANNELS_LAST), f"channels_last needs 4 dims, got {tuple(x.shape)}")
+    return Meta(x.shape, x.dtype, x.device, dense_strides(x.shape, CHANNELS_LAST))
+
+
+def _copied(x: Tensor, dtype: dtypes.dtype, format: memory_format) -> Tensor:
+    if format is preserve_format or format is contiguous_format:
+        return Copy(dtype, format is contiguous_format)(x)
+    laid_out(x._meta, format)  # checks both
+    return Copy(dtype, True)(x.permute(CHANNELS_LAST)).permute(0, 3, 1, 2)
 
 
 def parse_to_arguments(
@@ -117,19 +151,20 @@ def to(
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking and copy, by position
     target, dtype = parse_to_arguments(args[: len(args) - len(flags)], device, dtype)
     non_blocking, copy = non_blocking or flags[:1] == [True], copy or flags[1:] == [True]
-    row_major = is_row_major(memory_format) and not input._meta.is_contiguous
+    reorders = memory_format is not preserve_format and not is_contiguous(input, memory_format)
     if target is not None and target is not input.device:
-        if devices.CPU not in (target, input.device):
+        if target.type == input.device.type:  # from one GPU to another
             input = to(input, devices.CPU)
         input, copy = _moved(input, target, non_blocking), False
-    if copy or row_major or dtype not in (None, input.dtype):
-        return Copy(dtype or input.dtype, row_major)(input)
+    if copy or reorders or dtype not in (None, input.dtype):
+        return _copied(input, dtype or input.dtype, memory_format)
     return input
 
 
 def _moved(x: Tensor, target: devices.device, non_blocking: bool) -> Tensor:
     x = x if x._meta.is_dense else clone(x)
-    if not non_blocking or thread.modes.tracer or not is_pinned(x.data_ptr()):
+    is_upload = non_blocking and target.type == "cuda" and not thread.modes.tracer
+    if not (is_upload and is_pinned(x.data_ptr())):
         return Transfer(target)(x)
     from miniflow.runtime.cuda import pinned
 
@@ -179,5 +214,7 @@ for _name, _dtype in {
     "bfloat16": dtypes.bfloat16,
     "float": dtypes.float32,
     "double": dtypes.float64,
+    "cfloat": dtypes.complex64,
+    "cdouble": dtypes.complex128,
 }.items():
     attach(_name, _caster(_dtype))

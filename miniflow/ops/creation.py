@@ -17,7 +17,7 @@ from miniflow.core.methods import method
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Operand, Tensor
 from miniflow.ops.arguments import require_tensor
-from miniflow.ops.convert import is_row_major, memory_format, preserve_format
+from miniflow.ops.convert import laid_out, memory_format, preserve_format
 from miniflow.ops.host import tensor
 from miniflow.ops.limits import check_fits
 from miniflow.ops.pointwise import Generate
@@ -93,7 +93,7 @@ def meta_like(
 ) -> tuple[Meta, bool]:
     """The layout that a `*_like` function's arguments ask for, and its `requires_grad`."""
     require_tensor(name, x)
-    strides = None if is_row_major(memory_format) else x._meta.dense().strides
+    strides = laid_out(x._meta, memory_format).strides
     place = x.device if device is None else resolve(device)
     return Meta(x.shape, dtypes.checked_dtype(name, dtype, x.dtype), place, strides), requires_grad
 

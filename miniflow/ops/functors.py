@@ -12,12 +12,13 @@ from miniflow.core.live import Live
 from miniflow.core.methods import attach
 from miniflow.core.op import Policy
 from miniflow.core.tensor import Operand, Tensor
+from miniflow.ops.dlpack import refuse_foreign
 from miniflow.ops.host import as_tensor
 from miniflow.ops.inplace import write
 from miniflow.ops.pointwise import Formula, Result
 from miniflow.primitives.formula.expr import Expr, apply
 
-_OPERAND_TYPES = (Tensor, float, int, Live, np.number, np.bool_)
+_OPERAND_TYPES = (Tensor, float, int, Live, np.number, np.bool_, complex)
 
 
 class Unary(Protocol):
@@ -90,12 +91,16 @@ def attach_operators(name: str, functor: Any, in_place: Callable[..., Tensor] | 
 
     def forward(self: Tensor, other: Operand) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):
+            refuse_foreign(name, [other])
             is_array = isinstance(other, np.ndarray)
             return functor(self, as_tensor(other)) if is_array else NotImplemented
         return dispatch(functor, self, other) if is_op else functor(self, other)
 
     def reflected(self: Tensor, other: Operand) -> Tensor:
-        return functor(other, self) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+        if isinstance(other, _OPERAND_TYPES):
+            return functor(other, self)
+        refuse_foreign(name, [other])
+        return NotImplemented
 
     def augmented(self: Tensor, other: Operand) -> Tensor:
         assert in_place is not None

@@ -91,7 +91,7 @@ class Generator:
     def get_state(self) -> Tensor:
         """The stream's position, as an int64 tensor for `set_state`."""
         _refuse_in_graph("get_state")
-        return tensor([_signed(self._seed), self._draws])
+        return tensor([_signed(self._seed), self._draws], device=devices.CPU)
 
     def set_state(self, state: Tensor) -> Generator:
         values = state.tolist()

@@ -36,7 +36,7 @@ def from_numpy(array: np.ndarray[Any, Any], /) -> Tensor:
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
     if array.dtype in _WIDENED or not array.flags.writeable:
         warnings.warn("from_numpy: a read-only, uint16 or uint32 array is copied", stacklevel=3)
-        return tensor(array)
+        return tensor(array, device=devices.CPU)
     dtype = dtypes.BY_NAME.get(array.dtype.name)
     if dtype is None:
         raise TypeError(f"from_numpy: expected one of {list(dtypes.BY_NAME)}, got {array.dtype}")
@@ -65,6 +65,7 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A copy of `data`: a number, nested sequences, a NumPy array or a tensor."""
+    device = devices.defaults.stack[-1] if device is None else device
     if isinstance(data, Tensor):
         copied = to(data.detach(), device=device, dtype=dtype, copy=True)
         return copied.requires_grad_(requires_grad)
@@ -78,8 +79,8 @@ def tensor(
         raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {array.dtype} data")
     if not _is_shareable(array):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if dtype is None and array.dtype == np.float64 and not _holds_float64(data):
-        dtype = dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT]
+    if dtype is None and array.dtype in (np.float64, np.complex128) and not _holds_float64(data):
+        dtype = dtypes.DEFAULT_OF_KIND[dtypes.BY_NAME[array.dtype.name]._kind]
     with switched(tracer=None):
         result = to(from_numpy(array), device=device, dtype=dtype, copy=True).contiguous()
     if tracer := thread.modes.tracer:
@@ -104,7 +105,7 @@ def _on_the_host(data: Any) -> Any:
 
 def _holds_float64(data: Any) -> bool:
     """Whether the data asks for float64, which Python's own floats do not."""
-    return str(getattr(_first_item(data), "dtype", "")).endswith("float64")
+    return str(getattr(_first_item(data), "dtype", "")).endswith(("float64", "complex128"))
 
 
 def as_tensor(
@@ -115,7 +116,7 @@ def as_tensor(
     if is_array and _is_shareable(data) and not thread.modes.tracer:
         data = from_numpy(data)
     if isinstance(data, Tensor):
-        return to(data, device=device, dtype=dtype)
+        return to(data, devices.defaults.stack[-1] if device is None else device, dtype=dtype)
     return tensor(data, dtype, device)
 
 
@@ -185,13 +186,18 @@ def __float__(input: Tensor) -> float:
 
 
 @method
+def __complex__(input: Tensor) -> complex:
+    return complex(_only_value(input, "complex()"))
+
+
+@method
 def __int__(input: Tensor) -> int:
     return int(_only_value(input, "int()"))
 
 
 @method
 def __index__(input: Tensor) -> int:
-    if input.dtype.is_floating_point or input.numel() != 1:
+    if input.dtype._is_differentiable or input.numel() != 1:
         raise TypeError(f"only one integer can be an index or a size, got {input._meta}")
     return operator.index(_only_value(input, "use as an index"))
 

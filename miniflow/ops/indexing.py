@@ -234,7 +234,7 @@ def put_(
         each.clone() if isinstance(each, Tensor) and each._storage is x._storage else each
         for each in (values, *indices)
     ]
-    if x.dtype.is_floating_point and is_recorded(x, values):
+    if x.dtype._is_differentiable and is_recorded(x, values):
         before = x if combine in (None, "sum") else x.clone()  # the gradient will read it
         return copy_(x, Put(*_put_attrs(indexing, combine))(before, *operands))
     PutInPlace(*_put_attrs(indexing, combine))(x, *operands)

@@ -18,6 +18,9 @@ from miniflow.core.modes import thread
 from miniflow.core.node import Context, Node
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import UNTRACKED, Operand, Tensor
+from miniflow.ops.complex_views import view_as_complex, view_as_real
+from miniflow.ops.creation import Empty
+from miniflow.ops.dlpack import borrowed, is_foreign
 from miniflow.ops.limits import check_fits
 from miniflow.ops.pointwise import Pointwise
 from miniflow.ops.views import Region, zeros_with_strides
@@ -77,6 +80,7 @@ class Overwrite(OpExpr):
     """A write, as autograd sees it: from (base, source) to the new base. It never launches."""
 
     region: Region | None  # None for all of the base
+    takes_complex = True
 
     def infer(self, base: Meta, source: None) -> Meta:
         return base
@@ -108,13 +112,14 @@ def apart_from(target: Tensor, x: Any) -> Any:
 
 def write(target: Tensor, source: Pointwise, *operands: Any) -> Tensor:
     """target = source(*operands), in one kernel where autograd need not know."""
-    if not (target.dtype.is_floating_point and is_recorded(target, *operands)):
-        if not target.dtype.is_floating_point:
+    if not (target.dtype._is_differentiable and is_recorded(target, *operands)):
+        if not target.dtype._is_differentiable:
             operands = tuple(x.detach() if isinstance(x, Tensor) else x for x in operands)
         Update(f"{source.name}_", source)(target, *(apart_from(target, x) for x in operands))
         return target
     result = source(*operands)
-    if _saves(result.grad_fn, target):  # the gradient needs values that are about to go
+    # The gradient may need values that are about to go. A complex op is several nodes.
+    if _saves(result.grad_fn, target) or result.dtype.is_complex:
         result = source(*(x.clone() if _shares(x, target) else x for x in operands))
     return copy_(target, result)
 
@@ -132,16 +137,20 @@ def _saves(node: Node | None, target: Tensor) -> bool:
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Take the values of `src`, broadcast, and from any dtype or device."""
     if not isinstance(src, Tensor):
+        if is_foreign(src):
+            return copy_(self, borrowed(src), non_blocking)
         check_fits("copy_", src, self.dtype)
     elif src.device is not self.device:
         src = src.to(self.device, non_blocking=non_blocking)
-    if not (self.dtype.is_floating_point and is_recorded(self, src)):
+    if not (self.dtype._is_differentiable and is_recorded(self, src)):
         return write(self, Assign(), src)
     base = self if self._base is None else self._base
     if self._base_edge is UNTRACKED:
         raise RuntimeError("a view made under no_grad cannot be changed in place outside no_grad")
     if base.requires_grad and base.is_leaf:
         raise RuntimeError("a leaf that requires grad can only change in place under no_grad()")
+    if base.dtype is not self.dtype:
+        return _copy_into_retyped(self, base, src)
     if tracer := thread.modes.tracer:
         tracer.before_autograd_changes(base)
         if isinstance(src, Tensor):
@@ -152,6 +161,18 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     call, _ = prepare(Overwrite(region), (), base._meta, None)
     Node(call, edges).record([base, src], [base])
     return self
+
+
+def _copy_into_retyped(view: Tensor, base: Tensor, src: Operand) -> Tensor:
+    """A recorded write, where one of the two is complex and the other its pairs of reals."""
+    if view.dtype.is_complex:
+        copy_(view_as_real(view), view_as_real(copy_(Empty(view._meta.new())(), src)))
+    else:
+        require(base._meta.is_dense, f"cannot differentiate a write to the parts of {base._meta}")
+        pairs = view_as_real(base).clone()
+        copy_(Region.of(view, base)(pairs), src)
+        copy_(base, view_as_complex(pairs))
+    return view
 
 
 @method

@@ -52,6 +52,7 @@ class finfo(_Info):
 
     def __init__(self, type: dtypes.dtype | None = None) -> None:
         dtype = dtypes.checked_dtype("finfo", type, get_default_dtype())
+        dtype = dtypes.PART_OF.get(dtype, dtype)
         if not dtype.is_floating_point:
             raise TypeError(f"finfo: expected a floating dtype, got {dtype}; use iinfo")
         digits, exponent = _FORMATS[dtype]
@@ -85,6 +86,7 @@ def set_default_dtype(d: dtypes.dtype, /) -> None:
     if d not in _FORMATS:
         raise TypeError(f"set_default_dtype: expected a floating dtype, got {d!r}")
     dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT] = d
+    dtypes.DEFAULT_OF_KIND[dtypes.Kind.COMPLEX] = dtypes.complex_of(d)
     prepare.cache_clear()  # both hold dtypes that followed from the old default
     make_plan.cache_clear()
 

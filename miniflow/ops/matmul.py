@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from miniflow.base import dtypes
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape, broadcast_shapes
 from miniflow.core.methods import attach, method
@@ -35,7 +35,7 @@ class Matmul(OpExpr):
         require(a.shape[-1] == b.shape[-2], f"the inner sizes must be equal, got {shapes}")
         for other in filter(None, (b, bias)):
             require(a.dtype is other.dtype, f"dtypes must be equal, got {a.dtype}, {other.dtype}")
-        on_cpu = a.device.type == "cpu" and a.dtype is not dtypes.bool_
+        on_cpu = a.device.type != "cuda" and a.dtype is not dtypes.bool_
         require(a.dtype.is_floating_point or on_cpu, f"{a.dtype} is not supported on {a.device}")
         row = b.shape[-1:]
         require(not bias or bias.shape == row, f"the bias must have shape {row}, got {bias}")
@@ -126,7 +126,7 @@ _MATMUL, _LINEAR = Matmul(), Linear()
 def _check_tensors(name: str, *operands: Tensor) -> None:
     for x in operands:
         if not isinstance(x, Tensor):
-            raise TypeError(f"{name}: expected tensors, got {type(x).__name__}")
+            raise TypeError(f"{name}: expected tensors, got {type_name(x)}")
         if not x.ndim:
             raise ArgumentError(f"{name}: expected at least one dim, got a 0-d tensor")
 

@@ -17,7 +17,7 @@ __all__: list[str] = []
 @method
 def pin_memory(self: Tensor) -> Tensor:
     """A copy in page-locked memory, which uploads quicker. Without a GPU, the tensor itself."""
-    require(not self.is_cuda, f"pin_memory: expected a CPU tensor, got one on {self.device}")
+    require(self.is_cpu, f"pin_memory: expected a CPU tensor, got one on {self.device}")
     if thread.modes.tracer or is_pinned(self) or not probe()[0]:
         return self
     return pinned_empty(self._meta.dense()).copy_(self)

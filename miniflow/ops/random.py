@@ -70,7 +70,7 @@ class Sample(Generate):
 
     def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
         dtype = self.meta.dtype
-        require(dtype.is_floating_point, f"expected a floating dtype, got {dtype}")
+        require(dtype._is_differentiable, f"expected a floating dtype, got {dtype}")
         offset, scale = (load(i, dtypes.float64).cast(dtypes.compute_type(dtype)) for i in (1, 2))
         return ((offset + scale * self.function(load(0, dtypes.int64), dtype)).cast(dtype),)
 

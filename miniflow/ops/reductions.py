@@ -150,6 +150,8 @@ def reduced_axes(name: str, dim: Dims, x: Tensor) -> Shape:
 def summand(name: str, x: Tensor, dtype: dtypes.dtype | None) -> tuple[Tensor, dtypes.dtype]:
     """The tensor to add up, and the dtype of the total."""
     if dtype is None:
+        if x.dtype.is_complex:
+            return x, x.dtype
         widens = name != "mean" and x.is_cuda and autocast_dtype(x.device)
         return x, dtypes.compute_type(x.dtype) if widens or not x.is_floating_point() else x.dtype
     dtype = dtypes.checked_dtype(name, dtype, x.dtype)
@@ -172,7 +174,7 @@ def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     """The mean over `dim`, or over everything."""
-    require((dtype or input.dtype).is_floating_point, f"mean: expected floats, got {input.dtype}")
+    require((dtype or input.dtype)._is_differentiable, f"mean: expected floats, got {input.dtype}")
     input, dtype = summand("mean", input, dtype)
     return Mean(reduced_axes("mean", dim, input), bool(keepdim), dtype)(input)
 

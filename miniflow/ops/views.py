@@ -351,7 +351,7 @@ def as_strided(
     require(
         is_valid, f"as_strided: expected a stride for each size, none negative: {size}, {stride}"
     )
-    base = input if input._base is None else input._base
+    base = input if input._base is None or input._base.dtype is not input.dtype else input._base
     first = input.storage_offset() if storage_offset is None else storage_offset
     offset = first - base.storage_offset()
     span = base._meta.view(shape, strides).nbytes

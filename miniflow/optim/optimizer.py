@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import require, type_name
 from miniflow.core.modes import switched, thread
 from miniflow.core.protocols import OptimizerBase
 from miniflow.core.tensor import Tensor
@@ -72,7 +72,7 @@ class Optimizer(OptimizerBase):
         for item in [given] if isinstance(given, Tensor) else given:
             name, p = item if isinstance(item, tuple) else (None, item)
             if not isinstance(p, Tensor):
-                raise TypeError(f"an optimizer can only optimize tensors, got {type(p).__name__}")
+                raise TypeError(f"an optimizer can only optimize tensors, got {type_name(p)}")
             require(p.is_leaf, "can't optimize a non-leaf Tensor")
             if p in names:
                 warnings.warn(

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from miniflow.base import devices
+from miniflow.base.errors import require
 from miniflow.runtime.cpu import CpuBackend
+from miniflow.runtime.meta_device import MetaBackend
 from miniflow.runtime.plan import BoundPlan, Gpu
 from miniflow.runtime.storage import Storage
 
@@ -42,6 +44,9 @@ class Backend(Protocol):
 def backend_of(device: devices.device) -> Backend:
     if device is devices.CPU:
         return CpuBackend()
+    if device is devices.META:
+        return MetaBackend()
+    require(device.type == "cuda", f'miniflow runs on "cpu" and "cuda", and not on {device}')
     from miniflow.runtime.cuda.loader import cuda_backend
 
     return cuda_backend(device.index or 0)
@@ -52,7 +57,7 @@ _default_gpu = devices.device("cuda:0")
 
 def resolve(device: devices.DeviceLike | None) -> devices.device:
     """The device that a `device=` argument means. Raises if it cannot be used, and says why."""
-    if device is None:
+    if device is None and (device := devices.defaults.stack[-1]) is None:
         return devices.CPU
     named = devices.device(device)
     if named.type == "cuda" and named.index is None:

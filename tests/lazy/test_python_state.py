@@ -396,3 +396,17 @@ def test_what_an_assignment_reads_on_its_way_is_watched(way):
     assert [step(flow.ones(())).item() for _ in range(3)] == [2, 2, 2]
     factor = 3
     assert step(flow.ones(())).item() == 3
+
+
+def test_a_dict_that_makes_its_values_as_they_are_read_is_left_alone():
+    class Factories(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+        def values(self):
+            raise AssertionError("this would make every one")
+
+    layers = Factories(relu=flow.nn.ReLU)
+    run = flow.compile(lambda x: layers["relu"](x))
+    assert [run(flow.tensor([x])).item() for x in (-1.0, 2.0)] == [0, 2]
+    assert layers.get("relu") is flow.nn.ReLU

@@ -80,3 +80,43 @@ def history(fw, make):
 @pytest.mark.parametrize("make", SCHEDULERS)
 def test_schedulers(make):
     np.testing.assert_allclose(history(flow, make), history(torch, make), rtol=1e-9, atol=1e-14)
+
+
+def resumed(optimizer):
+    for group in optimizer.param_groups:
+        group["initial_lr"] = group["lr"]
+    return optimizer
+
+
+def after_warm_up(s, o, scheduler, **options):
+    return s.SequentialLR(o, [s.ConstantLR(o, 0.5, 9), scheduler()], [2], **options)
+
+
+# The rows of docs/differences.md, with the first rates here and in PyTorch, from a rate of 0.5.
+DIFFERENCES = [
+    (
+        lambda s, o: after_warm_up(s, o, lambda: s.MultiplicativeLR(o, lambda t: 0.1)),
+        [0.25, 0.25, 0.5],
+        [0.25, 0.25, 0.025],
+    ),
+    (
+        lambda s, o: after_warm_up(s, o, lambda: s.OneCycleLR(o, 25.0, 30)),
+        [0.25, 0.25, 1],
+        [0.5, 0.5, 1],
+    ),
+    (
+        lambda s, o: s.SequentialLR(o, [s.ExponentialLR(o, 0.5), s.StepLR(o, 9)], [9], 1),
+        [0.125, 0.0625],
+        [0.5, 0.25],
+    ),
+    (lambda s, o: s.ConstantLR(resumed(o), 0.5, 5, last_epoch=4), [0.5], [1]),
+    (lambda s, o: s.CosineAnnealingWarmRestarts(resumed(o), 2, 2, last_epoch=3), [0.25], [0.5]),
+    (lambda s, o: s.ConstantLR(o, 0.5, total_iters=0), [0.5, 0.5], [0.25, 0.25]),
+]
+
+
+@pytest.mark.parametrize(("make", "ours", "theirs"), DIFFERENCES)
+def test_the_documented_differences_of_schedulers(make, ours, theirs):
+    for fw, expected in ((flow, ours), (torch, theirs)):
+        rates = [row[2] for row in history(fw, make)[: len(expected)]]
+        np.testing.assert_allclose(rates, expected, atol=1e-12)

@@ -112,3 +112,10 @@ def test_an_error_never_passes_for_the_end_of_an_epoch():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_newer_arguments_of_the_loader():
+    loader = flow.utils.data.DataLoader(range(4), 2, in_order=False, pin_memory_device="cuda")
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]] and not loader.in_order
+    with pytest.raises(flow.ArgumentError, match="pinned for cuda"):
+        flow.utils.data.DataLoader(range(4), pin_memory_device="xpu")

@@ -17,7 +17,8 @@ def items(container: Any) -> dict[Any, Any]:
     if isinstance(container, CellType):
         return {} if (value := _contents(container)) is ABSENT else {None: value}
     if isinstance(container, dict | list):
-        return dict(container if isinstance(container, dict) else enumerate(container))
+        # What is stored, since a subclass's `__getitem__` may make something new at each read.
+        return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
     if isinstance(container, type):
         return dict(vars(container))
     members = [pair for kind in type(container).__mro__ for pair in vars(kind).items()]

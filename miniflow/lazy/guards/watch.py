@@ -26,8 +26,9 @@ from miniflow.lazy.guards.names import names_in
 from miniflow.lazy.guards.opaque import Opaque, as_opaque, global_streams
 from miniflow.lazy.guards.slots import LONGEST_WATCHED, Watched, items
 
-# Not followed. einx leads to sympy, whose state takes longer to check than a step takes to run.
-_LIBRARIES = {"miniflow", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
+# Not followed. Under mock_torch, "torch" is miniflow.
+# einx leads to sympy, whose state takes longer to check than a step takes to run.
+_LIBRARIES = {"miniflow", "torch", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
 _PROTOCOLS = (
     "call", "contains", "enter", "get", "getattr", "getitem", "iter", "len", "next", "set",
     "setattr", "setitem",

@@ -149,7 +149,7 @@ class _LiveNumbers:
         codes = ("d" if isinstance(number.value, float) else "q" for number in unique.values())
         self._pack_into = struct.Struct("".join(codes)).pack_into
         with switched(tracer=None):
-            self._host = empty(len(unique), dtype=dtypes.int64)
+            self._host = empty(len(unique), dtype=dtypes.int64, device="cpu")
             self._bytes = self._host.numpy().data
         self._block, self._upload = self._host, None
         if device is not devices.CPU and unique:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from miniflow.base import dtypes
 from miniflow.base.errors import require
+from miniflow.core.modes import switched
 from miniflow.core.tensor import Tensor
 from miniflow.nn.composed.windows import Sizes, Window, check_spatial, patches, per_dim
 from miniflow.ops.arithmetic import where
@@ -41,6 +42,18 @@ def _resized(x: Tensor, axis: int, count: int, step: float, mode: str, corners: 
     return sum(terms[1:], terms[0])
 
 
+def _smoothed(x: Tensor, axis: int, count: int, step: float, mode: str, corners: bool) -> Tensor:
+    """The same with the kernel stretched over each step, as Pillow does, so nothing aliases."""
+    length, dtype = x.shape[axis], dtypes.promote_types(x.dtype, dtypes.float32)
+    step = (length - 1) / max(count - 1, 1) * (count > 1) if corners else step
+    sources, places = (arange(n, dtype=dtype, device=x.device) + 0.5 for n in (length, count))
+    distance = (sources.unsqueeze(1) - places * step).abs() / max(step, 1)
+    is_cubic = mode == "bicubic"
+    weights = _cubic(distance.clamp(max=2), -0.5) if is_cubic else 1 - distance.clamp(max=1)
+    with switched(autocast=()):
+        return (x.to(dtype).movedim(axis, -1) @ (weights / weights.sum(0))).movedim(-1, axis)
+
+
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -53,8 +66,11 @@ def interpolate(
     """Resize the dims after the batch and the channels, to a size or by a factor."""
     modes, lengths, ndim = [*_NEAREST, *_SMOOTH], input.shape[2:], input.ndim - 2
     require(mode in modes, f"interpolate: mode must be one of {modes}, got {mode!r}")
-    require(not antialias, "interpolate: antialias is not supported")
-    fits = 0 < ndim == _SMOOTH.get(mode, ndim) and (mode in _NEAREST or input.is_floating_point())
+    is_planar = mode in ("bilinear", "bicubic")
+    require(is_planar or not antialias, f"interpolate: the mode {mode!r} has no antialias")
+    is_image = is_planar and input.dtype is dtypes.uint8
+    is_number = mode in _NEAREST or is_image or input.is_floating_point()
+    fits = 0 < ndim == _SMOOTH.get(mode, ndim) and is_number
     require(fits and all(lengths), f"interpolate: the mode {mode!r} cannot resize {input._meta}")
     require(mode in _SMOOTH or align_corners is None, f"interpolate: {mode!r} aligns no corners")
     require((size is None) != (scale_factor is None), "interpolate: give size or scale_factor")
@@ -63,12 +79,13 @@ def interpolate(
         require(len(factors) == ndim, f"interpolate: expected {ndim} factors, got {scale_factor}")
         size = [math.floor(length * factor) for length, factor in zip(lengths, factors)]
     assert size is not None
-    result = input
-    for i, count in enumerate(per_dim("interpolate: size", size, ndim)):
+    result, resize = input, _smoothed if antialias else _resized
+    for i, count in reversed(list(enumerate(per_dim("interpolate: size", size, ndim)))):
         by_size = scale_factor is None or recompute_scale_factor or count == lengths[i]
         step = lengths[i] / count if by_size else 1 / factors[i]
-        result = _resized(result, 2 + i, count, step, mode, bool(align_corners))
-    return result.to(input.dtype)
+        result = resize(result, 2 + i, count, step, mode, bool(align_corners))
+        result = result.round().clamp(0, 255) if is_image else result
+    return result.to(input.dtype).contiguous()
 
 
 def unfold(

@@ -17,6 +17,7 @@ from miniflow.nn.modules.hooks import ForwardHook, Hook, Hooks, add_hook, call_w
 from miniflow.nn.modules.state import Stateful
 from miniflow.ops.convert import memory_format, parse_to_arguments, preserve_format
 from miniflow.ops.creation import empty
+from miniflow.ops.dlpack import refuse_foreign
 
 __all__ = ["Module"]
 
@@ -42,9 +43,13 @@ class Module(Stateful):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (tracer := thread.modes.tracer) is not None:
             tracer.watch(self)
-        if self._ever_hooked:
-            return call_with_hooks(self, args, kwargs)
-        return self.forward(*args, **kwargs)
+        try:
+            if self._ever_hooked:
+                return call_with_hooks(self, args, kwargs)
+            return self.forward(*args, **kwargs)
+        except AttributeError:
+            refuse_foreign(self._get_name(), (*args, *kwargs.values()))
+            raise
 
     def _add_call_hook(self, hooks: Hooks, hook: Any, prepend: bool) -> RemovableHandle:
         self._ever_hooked = True

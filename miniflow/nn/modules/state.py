@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from miniflow.core.tensor import Tensor
 from miniflow.nn.modules.hooks import Hook, Hooks, add_hook
 from miniflow.nn.modules.tree import Tree
 from miniflow.nn.parameter import Parameter
+from miniflow.ops.dlpack import borrowed, is_foreign
 from miniflow.ops.host import tensor
 
 _EXTRA_STATE = "_extra_state"
@@ -96,8 +98,9 @@ class Stateful(Tree):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy tensors or NumPy arrays into the module's own, or with `assign` take their place.
+        """Copy values into the module's tensors, or with `assign` put them in their place.
 
+        They may be NumPy's arrays or PyTorch's tensors too.
         Nothing changes unless every shape fits and, if `strict`, every key matches.
         """
         if not isinstance(state_dict, Mapping):
@@ -192,7 +195,9 @@ def _without_module(hook: Hook, module: Stateful, *args: Any) -> Any:
 def _checked(key: str, value: Any, target: Tensor, assign: bool) -> Tensor:
     """The value as a tensor that can be copied into `target`, or can replace it."""
     if isinstance(value, np.ndarray | np.generic):
-        value = tensor(value)
+        value = tensor(value, device="cpu")
+    elif is_foreign(value):
+        value = borrowed(value)
     if not isinstance(value, Tensor):
         raise TypeError(f"{key} must be a tensor or a NumPy array, got {type(value).__name__}")
     if not target.ndim and value.shape == (1,):
@@ -202,6 +207,14 @@ def _checked(key: str, value: Any, target: Tensor, assign: bool) -> Tensor:
             f"size mismatch for {key}: the model has shape {tuple(target.shape)}, "
             f"got {tuple(value.shape)}"
         )
-    if assign and isinstance(target, Parameter) and not isinstance(value, Parameter):
-        return Parameter(value, target.requires_grad)
+    if not assign and value.is_meta and not target.is_meta:
+        raise ValueError(f"{key} is on the meta device, so it has no values to copy")
+    if not assign and target.is_meta and not value.is_meta:
+        advice = "pass assign=True, or call to_empty() first"
+        warnings.warn(f"copying to {key} on the meta device does nothing: {advice}", stacklevel=4)
+    if assign and isinstance(target, Parameter):
+        is_parameter = isinstance(value, Parameter)
+        return (value if is_parameter else Parameter(value, False)).requires_grad_(
+            target.requires_grad
+        )
     return value

@@ -11,7 +11,8 @@ from miniflow.base.errors import require
 from miniflow.core.tensor import Tensor
 from miniflow.nn import functional as F
 from miniflow.nn import init
-from miniflow.nn.modules.attention import MultiheadAttention, causal_mask
+from miniflow.nn.composed.attention import causal_mask
+from miniflow.nn.modules.attention import MultiheadAttention
 from miniflow.nn.modules.container import ModuleList
 from miniflow.nn.modules.dropout import Dropout
 from miniflow.nn.modules.linear import Linear

@@ -11,7 +11,7 @@ import operator
 from typing import Any
 
 from miniflow.base import dtypes
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape, dense_strides
 from miniflow.core.call import prepare
@@ -228,7 +228,7 @@ def attention(
     sequences = (query_starts, key_starts, key_lengths)
     for position, x in enumerate((query, key, value, bias, sinks, *sequences)):
         if not isinstance(x, Tensor) and (x is not None or position < 3):
-            raise TypeError(f"attention: expected a tensor, got {type(x).__name__}")
+            raise TypeError(f"attention: expected a tensor, got {type_name(x)}")
     _check_count("the diagonal offset", diagonal_offset, least=0)
     if window is not None:
         _check_count("the window", window, least=1)

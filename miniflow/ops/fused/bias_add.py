@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.meta import Meta
 from miniflow.core.node import Context
 from miniflow.core.tensor import Tensor
@@ -54,7 +54,7 @@ _BIAS_ADD, _BIAS_ADD_GELU = BiasAdd(), FusedBiasAddGelu()
 def _along(name: str, x: Tensor, bias: Tensor, axis: int) -> Tensor:
     """The bias, seen so that broadcasting lays it along `axis` of x."""
     if not (isinstance(x, Tensor) and isinstance(bias, Tensor)):
-        raise TypeError(f"{name}: expected tensors, got {type(x).__name__}, {type(bias).__name__}")
+        raise TypeError(f"{name}: expected tensors, got {type_name(x)}, {type_name(bias)}")
     axis, shape = operator.index(axis), x.shape
     if not -len(shape) <= axis < len(shape):
         raise IndexError(f"{name}: axis {axis} is out of range for shape {tuple(shape)}")

@@ -10,7 +10,7 @@ import functools
 import operator
 from typing import NamedTuple
 
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.strides import Shape
 from miniflow.core.call import CACHE_SIZE
 from miniflow.core.tensor import Tensor
@@ -70,9 +70,7 @@ def unpack(
 ) -> list[Tensor]:
     """A [B, M, H, K] view of `x` for each role. Merged heads need `head_size` or `heads`."""
     if not isinstance(x, Tensor):
-        raise TypeError(
-            f"{name}: expected a tensor in layout {layout.text}, got {type(x).__name__}"
-        )
+        raise TypeError(f"{name}: expected a tensor in layout {layout.text}, got {type_name(x)}")
     unfold, cut, picks, permute = _views(name, x._meta.shape, layout.text, roles, head_size, heads)
     whole = unfold(x) if unfold else x
     parts = cut(whole) if cut else whole

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.base.strides import Shape, broadcast_shapes
 from miniflow.core.tensor import Tensor
 from miniflow.ops.fused.attention import attention
@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
     """
     for x in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
         if not isinstance(x, Tensor):
-            raise TypeError(f"{_NAME}: expected tensors, got {type(x).__name__}")
+            raise TypeError(f"{_NAME}: expected tensors, got {type_name(x)}")
     q, k, v = query._meta.shape, key._meta.shape, value._meta.shape
     is_plain = len(q) == len(k) == len(v) == 4 and q[:2] == k[:2] == v[:2]
     leading = q[:2] if is_plain else _leading_shape(q, k, v, enable_gqa)

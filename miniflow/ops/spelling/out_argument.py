@@ -1,4 +1,4 @@
-"""The `out=` argument, as a copy of the result. Only the top-level functions take it."""
+"""`out=`, as a copy of the result, and `layout=`. Only the top-level functions take them."""
 
 from __future__ import annotations
 
@@ -7,15 +7,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from miniflow.base.errors import require
+from miniflow.base.errors import ArgumentError, require
 from miniflow.core.tensor import Tensor
+from miniflow.ops.dlpack import refuse_foreign
 from miniflow.ops.inplace import is_recorded
+from miniflow.ops.spelling.storages import strided
+
+_CREATORS = ("miniflow.ops.creation", "miniflow.ops.random")
 
 
 def add_out_arguments(namespace: dict[str, Any]) -> None:
     """Replace the functors in a module's namespace by functions that also take `out=`."""
     for name, value in namespace.items():
         if inspect.isfunction(value) and value.__module__.startswith("miniflow.ops."):
+            if value.__module__ in _CREATORS:
+                value = _with_layout(name, value)
             namespace[name] = function = _with_out(name, value)
             function.__module__, function.__qualname__ = namespace["__name__"], name  # for pickle
 
@@ -23,9 +29,22 @@ def add_out_arguments(namespace: dict[str, Any]) -> None:
 def _with_out(name: str, functor: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(functor)
     def function(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if out is None:
-            return functor(*args, **kwargs)
-        return _deliver(name, functor(*args, **kwargs), out)
+        try:
+            result = functor(*args, **kwargs)
+        except AttributeError:
+            refuse_foreign(name, args)
+            raise
+        return result if out is None else _deliver(name, result, out)
+
+    return function
+
+
+def _with_layout(name: str, functor: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(functor)
+    def function(*args: Any, layout: Any = None, **kwargs: Any) -> Any:
+        if layout is not None and layout is not strided:
+            raise ArgumentError(f"{name}: the only layout is strided, got {layout!r}")
+        return functor(*args, **kwargs)
 
     return function
 

@@ -101,6 +101,17 @@ def _common_style(numbers: list[Any], is_float: bool) -> tuple[Callable[[Any], s
     return f"{{:{spec}}}".format, max((len(format(number, spec)) for number in telling), default=1)
 
 
+def _complex_style(numbers: list[Any]) -> tuple[Callable[[Any], str], int]:
+    real, real_width = _common_style([number.real for number in numbers], True)
+    imaginary, imaginary_width = _common_style([number.imag for number in numbers], True)
+
+    def spell(number: complex) -> str:
+        second = imaginary(number.imag)
+        return f"{real(number.real).rjust(real_width)}{'+' * (second[0] != '-')}{second}j"
+
+    return spell, real_width + 1 + imaginary_width - any(number.imag < 0 for number in numbers)
+
+
 def _bracketed(shown: Any, ndim: int, indent: int, spell: Callable[[Any], str], width: int) -> str:
     if not ndim:
         return spell(shown).rjust(width)
@@ -115,8 +126,8 @@ def _bracketed(shown: Any, ndim: int, indent: int, spell: Callable[[Any], str], 
 
 
 def _values(x: Tensor) -> str | None:
-    """None for a tensor of a graph that is being traced, which has none yet."""
-    if thread.modes.tracer:
+    """None for a tensor of a graph that is being traced or of the meta device, which has none."""
+    if thread.modes.tracer or x.is_meta:
         return None
     try:
         array: np.ndarray[Any, Any] = read(x, "printing")
@@ -125,7 +136,9 @@ def _values(x: Tensor) -> str | None:
     if not x.numel():
         return "[]"
     shown = _shown(array, x.numel() > _options.threshold)
-    style = _common_style(_numbers(shown), x.is_floating_point())
+    numbers = _numbers(shown)
+    is_complex = x.is_complex()
+    style = _complex_style(numbers) if is_complex else _common_style(numbers, x.is_floating_point())
     return _bracketed(shown, x.ndim, len(_PREFIX), *style)
 
 
@@ -133,7 +146,7 @@ def _values(x: Tensor) -> str | None:
 def __repr__(x: Tensor) -> str:
     values = _values(x)
     shows_values = values is not None and x.numel() > 0
-    notes = [f"device='{x.device}'"] * x.is_cuda
+    notes = [f"device='{x.device}'"] * (not x.is_cpu)
     if not shows_values and (values is None or x.ndim != 1):
         notes.append(f"size={tuple(x.shape)}")
     kind = x.dtype._kind if shows_values else dtypes.Kind.FLOAT

@@ -5,16 +5,20 @@ from __future__ import annotations
 from miniflow.base import devices
 from miniflow.core.methods import attach, method
 from miniflow.core.tensor import Tensor
+from miniflow.runtime.backend import resolve
 
-__all__ = ["detach", "get_default_device", "is_complex", "is_floating_point", "is_signed", "numel"]
+__all__ = [
+    "detach", "get_default_device", "is_complex", "is_floating_point", "is_signed", "numel",
+    "set_default_device",
+]  # fmt: skip
 
 detach, is_floating_point, numel = Tensor.detach, Tensor.is_floating_point, Tensor.numel
 
 
 @method
 def is_complex(input: Tensor) -> bool:
-    """False: there are no complex dtypes."""
-    return False
+    """Whether the dtype is complex64 or complex128."""
+    return input.dtype.is_complex
 
 
 @method
@@ -24,8 +28,15 @@ def is_signed(input: Tensor) -> bool:
 
 
 def get_default_device() -> devices.device:
-    """The CPU: where tensors are made unless a device is given."""
-    return devices.CPU
+    """Where this thread makes tensors unless a device is given."""
+    return resolve(None)
+
+
+def set_default_device(device: devices.DeviceLike | None) -> None:
+    """Choose where this thread makes tensors, outside any `with device(...)`. None is the CPU."""
+    if device is not None:
+        resolve(device)  # refuses one that cannot be used
+    devices.defaults.stack[0] = None if device is None else devices.device(device)
 
 
 @method
@@ -36,6 +47,10 @@ def get_device(self: Tensor) -> int:
 
 def _is_cpu(self: Tensor) -> bool:
     return self.device is devices.CPU
+
+
+def _is_meta(self: Tensor) -> bool:
+    return self.device is devices.META
 
 
 def _never(self: Tensor) -> bool:
@@ -50,5 +65,6 @@ attach("_version", property(_version))
 attach("is_cpu", property(_is_cpu))
 attach("is_sparse", property(_never))
 attach("is_mps", property(_never))
-attach("is_meta", property(_never))
+attach("is_meta", property(_is_meta))
 attach("is_nested", property(_never))
+attach("is_quantized", property(_never))

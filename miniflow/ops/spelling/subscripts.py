@@ -41,7 +41,7 @@ def _normalised(item: Any, x: Tensor) -> Any:
     if item.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8):
         raise IndexError(f"an index tensor must be int64, int32 or bool, got {item.dtype}")
     item = item.bool() if item.dtype is dtypes.uint8 else item
-    return item.to(x.device) if x.is_cuda and not item.is_cuda and item.ndim else item
+    return item.to(x.device) if item.is_cpu and item.ndim else item
 
 
 def _is_mask(item: Any) -> bool:

@@ -44,10 +44,10 @@ class _TensorType(builtins.type):
     dtype: dtypes.dtype
 
     def __call__(cls, *arguments: Any, device: devices.DeviceLike | None = None) -> Tensor:
-        return _construct(arguments, cls.dtype, device)
+        return _construct(arguments, cls.dtype, devices.CPU if device is None else device)
 
     def __instancecheck__(cls, x: object) -> bool:
-        return isinstance(x, Tensor) and x.dtype is cls.dtype and not x.is_cuda
+        return isinstance(x, Tensor) and x.dtype is cls.dtype and x.device is devices.CPU
 
 
 _TYPES: dict[dtypes.dtype, _TensorType] = {}
@@ -68,13 +68,15 @@ HalfTensor = _tensor_type("Half", dtypes.float16)
 BFloat16Tensor = _tensor_type("BFloat16", dtypes.bfloat16)
 FloatTensor = _tensor_type("Float", dtypes.float32)
 DoubleTensor = _tensor_type("Double", dtypes.float64)
+_tensor_type("ComplexFloat", dtypes.complex64)
+_tensor_type("ComplexDouble", dtypes.complex128)
 
 
 @method
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The name of the tensor's type; or the tensor in a dtype, in a type, or in one so named."""
     if dtype is None:
-        return f"miniflow.{'cuda.' * self.is_cuda}{_TYPES[self.dtype].__name__}"
+        return f"{self.dtype._library}.{'cuda.' * self.is_cuda}{_TYPES[self.dtype].__name__}"
     if isinstance(dtype, _TensorType):
         return self.to(devices.CPU, dtype.dtype)
     if not isinstance(dtype, str):

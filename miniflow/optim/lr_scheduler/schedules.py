@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -100,7 +101,8 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._rates(self.gamma ** self.milestones.count(self.last_epoch))
+        # A state dict from PyTorch has the milestones in a Counter already.
+        return self._rates(self.gamma ** Counter(self.milestones)[self.last_epoch])
 
 
 class ExponentialLR(LRScheduler):

@@ -38,7 +38,7 @@ class DeviceStorage:
 class Allocator:
     def __init__(self, name: str, activate: Callable[[], None]) -> None:
         self.free_blocks: defaultdict[int, list[int]] = defaultdict(list)
-        self._allocated = self.peak = self.reserved = 0
+        self._allocated = self.peak = self.reserved = self.peak_reserved = 0
         self._released: list[tuple[int, int]] = []  # (size, address), not yet among the free blocks
         self._name, self._activate = name, activate
 
@@ -84,6 +84,7 @@ class Allocator:
             )
         address = int(check(result))
         self.reserved += size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
         return address
 
     def empty_cache(self) -> None:

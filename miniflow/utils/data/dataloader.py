@@ -37,7 +37,8 @@ class DataLoader(Generic[Sample]):
     """Each pass over it is an epoch. With `batch_size=None`, samples come one at a time.
 
     With `num_workers` above 0, that many processes load `prefetch_factor` batches ahead each, and
-    the batches keep their order. Where there is a GPU, `pin_memory` pins their tensors.
+    the batches keep their order, even with `in_order=False`. Where there is a GPU, `pin_memory`
+    pins their tensors.
     """
 
     def __init__(
@@ -58,7 +59,12 @@ class DataLoader(Generic[Sample]):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
+        is_gpu = pin_memory_device.partition(":")[0] in ("", "cuda")
+        require(is_gpu, f"DataLoader: memory is pinned for cuda, got {pin_memory_device!r}")
+        self.pin_memory_device, self.in_order = pin_memory_device, in_order
         _check_workers(num_workers, timeout, prefetch_factor)
         tuned = timeout or multiprocessing_context or prefetch_factor or persistent_workers
         require(num_workers or not tuned, "DataLoader: the workers' options need num_workers > 0")

@@ -120,6 +120,6 @@ def random_split(
         counts[i % len(counts)] += 1
     fits = sum(counts) == total and min(counts, default=0) >= 0
     require(fits, f"random_split: the lengths must add up to 1 or {total}, got {list(lengths)}")
-    order = randperm(total, generator=generator).tolist()
+    order = randperm(total, generator=generator, device="cpu").tolist()
     bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
     return [Subset(dataset, order[begin:end]) for begin, end in bounds]

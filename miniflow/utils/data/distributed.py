@@ -41,7 +41,8 @@ class DistributedSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         count, generator = len(self.dataset), Generator().manual_seed(self.seed + self.epoch)
-        order = randperm(count, generator=generator).tolist() if self.shuffle else range(count)
+        shuffled = randperm(count, generator=generator, device="cpu") if self.shuffle else None
+        order = range(count) if shuffled is None else shuffled.tolist()
         places = range(self.rank, len(self) * self.num_replicas, self.num_replicas)
         return (order[place % count] for place in places)
 

@@ -38,7 +38,7 @@ def _for_one_epoch(generator: Generator | None) -> Generator:
 
 
 def _shuffled(count: int, generator: Generator) -> Iterator[int]:
-    order = randperm(count, generator=generator)
+    order = randperm(count, generator=generator, device="cpu")
     for first in range(0, count, _PIECE):
         yield from order[first : first + _PIECE].tolist()
 
@@ -103,7 +103,7 @@ class RandomSampler(Sampler[int]):
         require(count, "RandomSampler: the dataset is empty")
         while True:
             if self.replacement:
-                yield from randint(0, count, (_PIECE,), generator=generator).tolist()
+                yield from randint(0, count, (_PIECE,), generator=generator, device="cpu").tolist()
             else:
                 yield from _shuffled(count, generator)
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from miniflow.base import devices
 from miniflow.core.modes import Modes, thread
 from miniflow.ops.generator import manual_seed
 from miniflow.runtime.cpu import set_num_threads
@@ -49,7 +50,7 @@ def serve(job: Job, worker_id: int, connection: Connection) -> None:
     gc.freeze()  # what was inherited is the parent's to finalize
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    thread.modes = Modes()
+    thread.modes, devices.defaults.stack = Modes(), [None]
     set_num_threads(1)
     memories = [recv_handle(connection) for _ in range(job.prefetch)]
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -59,9 +59,7 @@ def test_a_view_as_another_dtype_shares_the_bits(device):
     assert bits(x).tolist() == [[129, 129], [129, 129]]
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("polar", "complex"), ("sparse_coo_tensor", "sparse")]
-)
+@pytest.mark.parametrize(("name", "reason"), [("fft", "Fourier"), ("sparse_coo_tensor", "sparse")])
 def test_what_is_left_out_is_refused_by_name(name, reason):
     with pytest.raises(AttributeError, match=f"{name}.*has no {reason}"):
         getattr(flow, name)

@@ -40,3 +40,26 @@ case(
     layer,
     draws=8,
 )
+
+
+def routed_rows(draw):
+    rows, inputs, outputs, groups = draw.size(), draw.size(), draw.size(), draw.integer(1, 5)
+    ends = np.sort(draw.indices((groups,), rows + 1, np.int32))
+    return [draw.values((rows, inputs)), draw.values((groups, inputs, outputs)), ends]
+
+
+def routed_products(x, matrices, ends):
+    groups = np.searchsorted(ends, np.arange(len(x)), side="right")
+    with_zeros = np.concatenate([matrices, np.zeros_like(matrices[:1])])
+    return np.einsum("ri,rio->ro", x, with_zeros[groups])
+
+
+# PyTorch takes only rows that are aligned to 16 bytes, and leaves the last ones unset.
+case(
+    "grouped_mm",
+    lambda fw, x, matrices, ends: fw.nn.functional.grouped_mm(x, matrices, offs=ends),
+    routed_products,
+    routed_rows,
+    in_torch=False,
+    draws=6,
+)
