@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face checkpoint, in one safetensors file or several."""
+"""The tensors of a Hugging Face checkpoint, in one file or several."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from pathlib import Path
 from miniflow import Tensor
 from miniflow.models.files import FileError, Settings, find_folder, read_json
 from miniflow.serialization.files import SafetensorsFile
+from miniflow.serialization.torch_files import TorchWeights
 
+ARCHIVES = ARCHIVE, ARCHIVE_SHARDS = "pytorch_model.bin", "pytorch_model-*-of-*.bin"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -27,23 +29,26 @@ def find_weights(name_or_folder: str | os.PathLike[str]) -> Path:
     folder = find_folder(name_or_folder, SINGLE, INDEX)
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         return find_folder(name_or_folder, *map(glob.escape, set(read_index(folder).values())))
-    return folder
+    return folder if (folder / SINGLE).exists() else find_folder(name_or_folder, *ARCHIVES)
 
 
 class Weights:
     """Opening reads the headers alone, and checks each against its file's size."""
 
     def __init__(self, folder: Path) -> None:
-        self.files: dict[str, SafetensorsFile] = {}  # by tensor name
+        self.files: dict[str, SafetensorsFile | TorchWeights] = {}  # by tensor name
         self.path = folder / SINGLE
         if self.path.exists():
             self._add(self.path)
         elif (folder / INDEX).exists():
             self.path = folder / INDEX
             self._add_shards()
+        elif archives := [*folder.glob(ARCHIVE)] or sorted(folder.glob(ARCHIVE_SHARDS)):
+            self.path = archives[0] if len(archives) == 1 else folder / ARCHIVE_SHARDS
+            for path in archives:
+                self._add(path)
         else:
-            hint = " (.bin files are pickles, which are never opened)" * any(folder.glob("*.bin"))
-            raise FileError(f"{folder}: has neither {SINGLE} nor {INDEX}{hint}")
+            raise FileError(f"{folder}: has none of {SINGLE}, {INDEX} and {ARCHIVE}")
 
     def _add_shards(self) -> None:
         shard_of = read_index(self.path.parent)
@@ -56,7 +61,7 @@ class Weights:
                 raise FileError(f"{self.path.parent / shard}: has no {name}; {INDEX} lists it")
 
     def _add(self, path: Path) -> None:
-        file = SafetensorsFile(path)
+        file = TorchWeights(path) if path.suffix == ".bin" else SafetensorsFile(path)
         for name in file:
             if self.files.setdefault(name, file) is not file:
                 raise FileError(f"{path}: {name} is in {self.files[name].name} as well")

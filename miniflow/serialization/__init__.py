@@ -1,4 +1,4 @@
-"""Checkpoints: `save` and `load`. A file is safetensors, never pickle; see docs/checkpoints.md."""
+"""Checkpoints: `save` and `load`. We write safetensors, and also read what `torch.save` writes."""
 
 from miniflow.serialization.checkpoint import add_safe_globals, load, safe_globals, save
 

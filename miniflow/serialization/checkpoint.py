@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 from collections import OrderedDict
@@ -18,7 +19,16 @@ from miniflow.base.strides import Size
 from miniflow.core.tensor import Tensor
 from miniflow.ops.host import read
 from miniflow.runtime.backend import resolve
-from miniflow.serialization.files import DTYPES, Array, File, SafetensorsFile, write
+from miniflow.serialization.files import (
+    DTYPES,
+    Array,
+    File,
+    SafetensorsFile,
+    is_zip_archive,
+    name_of,
+    read_contents,
+    write,
+)
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _TREE_KEY = "miniflow.version", "miniflow.tree"
@@ -50,7 +60,7 @@ def load(
     weights_only: bool | None = None,
     mmap: bool | None = None,
 ) -> Any:
-    """What `save` wrote; or, from any other safetensors file, a dict of its tensors.
+    """What `save` or `torch.save` wrote; or, from any other safetensors file, its tensors.
 
     Tensors return to the device that they were saved from, unless `map_location` is a device, a
     dict from one device's name to another's, or a function of (CPU tensor, device name). With
@@ -63,11 +73,20 @@ def load(
         raise TypeError(
             f"load: map_location must be a device, dict or function, got {map_location}"
         )
-    file = SafetensorsFile(f, shared=bool(mmap))
-    decoder = _Decoder(file, map_location)
+    contents, place = (
+        read_contents(f, bool(mmap)),
+        functools.partial(_placed, map_location, name_of(f)),
+    )
+    if is_zip_archive(contents):
+        from miniflow.serialization.torch_files import TorchFile  # zipfile is slow to import
+
+        archive = TorchFile(name_of(f), contents, shared=bool(mmap))
+        return archive.outline if map_location is devices.META else archive.load(place)
+    file = SafetensorsFile(f, bool(mmap), contents)
+    decoder = _Decoder(file, place)
     version = file.metadata.get(_VERSION_KEY)
     if version is None:
-        return {name: decoder.placed(name, "cpu") for name in file}
+        return {name: place(file[name], name, "cpu") for name in file}
     if version != str(FORMAT_VERSION):
         raise file.error(f"it has format version {version}; this miniflow reads {FORMAT_VERSION}")
     try:
@@ -79,12 +98,12 @@ def load(
 
 
 def safe_globals(safe_globals: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
-    """Has no effect: a checkpoint never names a class or a function."""
+    """Has no effect: nothing that a file names is ever called."""
     return contextlib.nullcontext()
 
 
 def add_safe_globals(safe_globals: Iterable[Any]) -> None:
-    """Has no effect: a checkpoint never names a class or a function."""
+    """Has no effect: nothing that a file names is ever called."""
 
 
 class _Encoder:
@@ -127,6 +146,8 @@ class _Encoder:
         )
 
     def _tensor(self, x: Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
+        if x.dtype is dtypes.complex128:
+            raise TypeError(f"save: safetensors has no complex128; save view_as_real() of {path}")
         same_view = (x._storage, x._offset, x._meta)
         if same_view not in self._names:
             self._names[same_view] = self._store(read(x, "save"), path)
@@ -147,8 +168,8 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, file: SafetensorsFile, map_location: Any) -> None:
-        self._file, self._map_location = file, map_location
+    def __init__(self, file: SafetensorsFile, place: Callable[[Tensor, str, str], Tensor]) -> None:
+        self._file, self._place = file, place
         self._data: dict[str, Tensor] = {}
         self._tensors: dict[tuple[str, bool, bool], Tensor] = {}
 
@@ -175,7 +196,7 @@ class _Decoder:
 
     def _tensor(self, name: str, device: str, requires_grad: bool, parameter: bool) -> Tensor:
         if name not in self._data:
-            self._data[name] = self.placed(name, device)
+            self._data[name] = self._place(self._file[name], name, device)
         key = (name, requires_grad, parameter)
         if key not in self._tensors:
             x = self._data[name].detach()
@@ -183,18 +204,18 @@ class _Decoder:
             self._tensors[key] = x
         return self._tensors[key]
 
-    def placed(self, name: str, saved_on: str) -> Tensor:
-        """A stored tensor, on the device that `map_location` chooses for it."""
-        x, choice = self._file[name], self._map_location
-        if callable(choice):
-            if (moved := choice(x, saved_on)) is not None:
-                return moved
-            choice = None
-        if isinstance(choice, Mapping):
-            choice = choice.get(saved_on)
-        try:
-            device = resolve(saved_on if choice is None else choice)
-        except RuntimeError as error:
-            problem = f"{name!r} is for {choice or saved_on} ({error}); pass map_location='cpu'"
-            raise self._file.error(problem) from None
-        return x.to(device)
+
+def _placed(choice: Any, file_name: str, x: Tensor, name: str, saved_on: str) -> Tensor:
+    """A stored tensor, on the device that `map_location` chooses for it."""
+    if callable(choice):
+        if (moved := choice(x, saved_on)) is not None:
+            return moved
+        choice = None
+    if isinstance(choice, Mapping):
+        choice = choice.get(saved_on)
+    try:
+        device = resolve(saved_on if choice is None else choice)
+    except RuntimeError as error:
+        problem = f"{name!r} is for {choice or saved_on} ({error}); pass map_location='cpu'"
+        raise ArgumentError(f"cannot load {file_name}: {problem}") from None
+    return x.to(device)

@@ -10,7 +10,7 @@ import stat
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -21,12 +21,14 @@ from miniflow.ops.creation import empty
 from miniflow.ops.host import from_numpy, numpy_dtype
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+Contents: TypeAlias = mmap.mmap | bytes
 Array: TypeAlias = np.ndarray[Any, Any]
 
 # The format's dtype names, and NumPy's.
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
+    "C64": "complex64",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -41,11 +43,11 @@ class SafetensorsFile(Mapping[str, Tensor]):
     mapping of the file instead of being copied, except those that start at an unaligned offset.
     """
 
-    def __init__(self, file: File, shared: bool = False) -> None:
+    def __init__(self, file: File, shared: bool = False, contents: Contents | None = None) -> None:
         self._shared = shared
         self._path = os.fspath(file) if isinstance(file, str | os.PathLike) else None
-        self.name = self._path or str(getattr(file, "name", "the stream"))
-        self._bytes = _contents(file, shared)
+        self.name = name_of(file)
+        self._bytes = read_contents(file, shared) if contents is None else contents
         self._entries, self._data_start = self._read_header()
         self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
         self._check_offsets()
@@ -63,7 +65,7 @@ class SafetensorsFile(Mapping[str, Tensor]):
         array = self.array(name)
         if self._shared and array.flags.aligned and array.flags.writeable:
             return from_numpy(array)
-        copied = empty(array.shape, dtype=self.dtype(name))
+        copied = empty(array.shape, dtype=self.dtype(name), device="cpu")
         copied.numpy()[...] = array
         return copied
 
@@ -92,7 +94,7 @@ class SafetensorsFile(Mapping[str, Tensor]):
         start, size = bytes(self._bytes[:256]), len(self._bytes)
         length = int.from_bytes(start[:8], "little")
         if start[8:9] != b"{" or length > _LARGEST_HEADER:
-            raise self.error(_diagnosis(start))
+            raise self.error(diagnosis(start, "safetensors"))
         if 8 + length > size:
             raise self.error(f"it is cut short: its header needs {8 + length} bytes, it has {size}")
         try:
@@ -117,7 +119,19 @@ class SafetensorsFile(Mapping[str, Tensor]):
             raise self.error(f"its header is damaged ({error})") from None
 
 
-def _contents(file: File, writable: bool) -> mmap.mmap | bytes:
+def name_of(file: File) -> str:
+    is_path = isinstance(file, str | os.PathLike)
+    return str(file if is_path else getattr(file, "name", "the stream"))
+
+
+class _Mapping(mmap.mmap):
+    def seekable(self) -> Literal[True]:
+        """zipfile asks, and `mmap` answers only from Python 3.13 on."""
+        return True
+
+
+def read_contents(file: File, writable: bool) -> Contents:
+    """A private mapping of the file, or else all its bytes."""
     if not isinstance(file, str | os.PathLike):
         if not hasattr(file, "read") or not isinstance(data := file.read(), bytes):
             raise TypeError(f"expected a path or a binary file, got {type(file).__name__}")
@@ -125,25 +139,33 @@ def _contents(file: File, writable: bool) -> mmap.mmap | bytes:
     with open(file, "rb") as opened:
         if not os.fstat(opened.fileno()).st_size:  # empty, or a pipe
             return opened.read()
-        return mmap.mmap(
+        return _Mapping(
             opened.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
         )
 
 
-def _diagnosis(start: bytes) -> str:
-    """What a file that is not safetensors probably is, going by its first bytes."""
+def is_zip_archive(contents: Contents) -> bool:
+    """A safetensors file could start with the same four bytes, as the length of its header."""
+    return contents[:4] == b"PK\x03\x04" and contents[8:9] != b"{"
+
+
+def diagnosis(contents: Contents, expected: str) -> str:
+    """What a file that is not in the expected format probably is, going by its first bytes."""
+    start = bytes(contents[:256])
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not start:
         return "it is empty"
     if text.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer and not the data; run `git lfs pull`"
-    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "it is a pickle or a zip archive, as torch.save writes; only safetensors files load"
+    if start.startswith(b"PK\x03\x04"):
+        return f"it is a zip archive, as torch.save writes, and not a {expected} file"
+    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "it is a bare pickle, as torch.save wrote before PyTorch 1.6: save it again"
     if text.startswith(b"<") and b"\0" not in start:
         return "it is a web page, probably from a download that failed"
     if len(start) <= 8:
         return f"it is cut short: it has only {len(start)} bytes"
-    return f"it is not a safetensors file: it starts with {start[:16]!r}"
+    return f"it is not a {expected} file: it starts with {start[:16]!r}"
 
 
 def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> None:

@@ -187,7 +187,9 @@ def test_an_unsupported_or_contradictory_config(tmp_path, family, changes, parts
 def test_missing_and_broken_files(tmp_path):
     checkpoint = Checkpoint(tmp_path, "gpt2")
     checkpoint.weights_file.rename(tmp_path / "pytorch_model.bin")
-    checkpoint.is_refused("model.safetensors", "pickles")
+    checkpoint.is_refused("pytorch_model.bin", "not a torch.save file")
+    (tmp_path / "pytorch_model.bin").unlink()
+    checkpoint.is_refused("has none of model.safetensors")
     checkpoint.config_file.write_text('{"model_type": "gpt2",}')
     checkpoint.is_refused("config.json", "not valid JSON", "line 1")
     checkpoint.config_file.unlink()

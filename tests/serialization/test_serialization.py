@@ -140,7 +140,7 @@ def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
 def archive():
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as file:
-        file.writestr("archive/data.pkl", pickle.dumps(1))
+        file.writestr("archive/notes.txt", "no weights")
     return stream.getvalue()
 
 
