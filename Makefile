@@ -9,14 +9,15 @@ INSTALLED := $(VENV)/installed $(CUDA)
 CXX_FILES := $(shell find csrc -type f)
 CPU_FILES := $(filter-out csrc/cuda/%,$(CXX_FILES))
 SANITIZED := build/sanitize
+BARE := build/bare-venv
 
-.PHONY: train test lint format stubs kernels parity sanitize wheel docs bench
+.PHONY: train test lint format stubs kernels parity ecosystem sanitize wheel docs bench
 
 train: $(INSTALLED)
 	$(BIN)/miniflow train $(ARGS)
 
 test: $(INSTALLED) $(VENV)/has-test $(VENV)/has-hub $(VENV)/has-plot $(VENV)/has-mpi \
-		$(VENV)/has-report
+		$(VENV)/has-report $(VENV)/has-tensorboard
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(INSTALLED) $(VENV)/has-lint
@@ -42,6 +43,14 @@ kernels: $(INSTALLED) $(VENV)/has-test $(VENV)/has-nvrtc
 # Compares with PyTorch and transformers, and downloads four small checkpoints.
 parity: $(INSTALLED) $(VENV)/has-test $(VENV)/has-hub $(VENV)/has-peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/parity $(ARGS)
+
+# Runs transformers, peft and einops in an environment without PyTorch, and compares with PyTorch.
+ecosystem: $(INSTALLED) $(VENV)/has-test $(VENV)/has-mpi $(VENV)/has-peers $(VENV)/has-ecosystem
+	$(PYTHON) -m venv --without-pip $(BARE)
+	$(BIN)/pip freeze --exclude-editable > $(BARE)/versions.txt
+	$(BIN)/pip --python $(BARE) install -q -c $(BARE)/versions.txt -r $(VENV)/has-ecosystem ml_dtypes
+	$(BIN)/pip --python $(BARE) install -q -c $(BARE)/versions.txt --no-deps peft accelerate
+	MINIFLOW_BARE_PYTHON=$(abspath $(BARE))/bin/python $(BIN)/pytest -q tests/ecosystem $(ARGS)
 
 # The op table under AddressSanitizer and UBSan, on a copy of the tree.
 sanitize: $(INSTALLED) $(VENV)/has-test

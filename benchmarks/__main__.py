@@ -14,6 +14,7 @@ COMMANDS = {
     "masks": ["benchmarks/masks.py"],
     "decoding": ["-m", "benchmarks.decoding"],
     "finetuning": ["benchmarks/finetuning.py"],
+    "ecosystem": ["-m", "benchmarks.ecosystem"],
     "loader": ["-m", "benchmarks.loader"],
     "ranks": ["-m", "benchmarks.ranks"],
 }

@@ -12,6 +12,7 @@ from miniflow.cli.chat import chat
 from miniflow.cli.generate import generate
 from miniflow.cli.ops import list_ops
 from miniflow.cli.options import make_parser
+from miniflow.cli.run import run
 from miniflow.cli.train import train
 
 __all__ = ["main"]
@@ -24,6 +25,8 @@ _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointErro
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = make_parser().parse_args(argv)
+    if args.command == "run":
+        return run(args)
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack some characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import miniflow as flow
+from miniflow.cli.run import add_run_options
 from miniflow.models.configs import ARCHITECTURES
 
 DEFAULT_SEED = 1337
@@ -53,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     _train_options(commands.add_parser("train", help="train or fine-tune a model on text"))
     _generate_options(commands.add_parser("generate", help="continue a prompt"))
     _chat_options(commands.add_parser("chat", help="talk with a model, one turn a line"))
+    add_run_options(commands.add_parser("run", help="run a program that is written for PyTorch"))
     listing = commands.add_parser("ops", help="list the ops, or describe one")
     listing.add_argument("name", nargs="?", metavar="NAME", help="an op's name, or a part of it")
     return parser

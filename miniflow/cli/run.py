@@ -1,0 +1,40 @@
+"""`miniflow run`: a Python program, for which `torch` is miniflow."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import miniflow as flow
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "miniflow run [-h] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("-m", action="store_true", dest="is_module", help="run a module")
+    # With PARSER, all that follows the first word is the program's, even `--` and `-h`.
+    parser.add_argument("program", nargs=argparse.PARSER, help="a script or a module, and its ARGS")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Start the program as `python` would. Its errors and its exit status are its own."""
+    name = args.program[0]
+    if not (args.is_module or os.path.isfile(name)):
+        print(f"miniflow: error: {name}: no such file", file=sys.stderr)
+        return 2
+    sys.argv[:] = args.program
+    home = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(name))
+    if not sys.flags.safe_path:  # or the first entry is not the folder of this command
+        sys.path[0] = home
+    flow.mock_torch.enable()
+    # It stays in place, since threads and exit handlers may pickle the program's classes.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if args.is_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    else:
+        main.__file__ = os.path.abspath(name)
+        exec(compile(Path(name).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
+    return 0

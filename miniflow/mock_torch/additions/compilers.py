@@ -1,0 +1,92 @@
+"""Hints and questions for PyTorch's compilers. Our tracer runs any Python, and needs no hint."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from miniflow import cat, compiler, cuda, jit
+from miniflow.mock_torch.additions.pytree import tree_leaves, tree_map
+
+
+def _unchanged(marked: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A decorator that changes nothing, with or without arguments."""
+    return _unchanged if marked is None else marked
+
+
+def _hint(*args: Any, **kwargs: Any) -> None:
+    """Takes a promise about shapes or addresses, which a graph checks at each call anyway."""
+
+
+def _no() -> bool:
+    return False
+
+
+def _holds(condition: object) -> bool:
+    """No shape is symbolic, so every condition on shapes is known."""
+    return bool(condition)
+
+
+def _associative_scan(
+    combine_fn: Callable[[Any, Any], Any], xs: Any, dim: int, combine_mode: str = "pointwise"
+) -> Any:
+    """Compiled state-space models use it. Each round doubles the reach of every running result."""
+    length, reach = tree_leaves(xs)[0].shape[dim], 1
+
+    def part(start: int, count: int) -> Any:
+        return tree_map(lambda x: x.narrow(dim, start, count), xs)
+
+    while reach < length:
+        later = combine_fn(part(0, length - reach), part(reach, length - reach))
+        xs, reach = tree_map(lambda *parts: cat(parts, dim), part(0, reach), later), 2 * reach
+    return xs
+
+
+_MARKERS: dict[str, Callable[..., Any]] = {
+    "allow_in_graph": _unchanged,
+    "assume_constant_result": _unchanged,
+    "disable": _unchanged,
+    "is_compiling": compiler.is_compiling,
+    "is_dynamo_compiling": compiler.is_compiling,
+}
+_DYNAMO_HINTS = ("graph_break", "mark_dynamic", "mark_static", "mark_static_address", "reset")
+
+ADDITIONS: dict[str, dict[str, Any]] = {
+    "torch.compiler": _MARKERS
+    | {"cudagraph_mark_step_begin": _hint, "is_exporting": _no, "reset": _hint},
+    "torch._dynamo": _MARKERS | dict.fromkeys((*_DYNAMO_HINTS, "maybe_mark_dynamic"), _hint),
+    "torch._dynamo._trace_wrapped_higher_order_op": {
+        "TransformGetItemToIndex": contextlib.nullcontext
+    },
+    # The compilers' settings keep what a script sets, and have no effect.
+    "torch._dynamo.config": {},
+    "torch._inductor.config": {name: SimpleNamespace() for name in ("cpp", "trace", "triton")},
+    "torch._higher_order_ops.associative_scan": {"associative_scan": _associative_scan},
+    "torch.backends.cuda": {
+        f"enable_{kernel}_sdp": _hint for kernel in ("cudnn", "flash", "math", "mem_efficient")
+    }
+    | {"is_built": cuda.is_available},
+    "torch.fx": {"wrap": _unchanged},
+    "torch.fx._symbolic_trace": {"is_fx_tracing": _no},
+    "torch.fx.experimental": {},
+    "torch.fx.experimental.symbolic_shapes": dict.fromkeys(
+        ("guard_or_false", "guard_or_true", "statically_known_true"), _holds
+    ),
+    "torch.jit": {
+        "_overload": _unchanged,
+        "_overload_method": _unchanged,
+        "_script_if_tracing": jit.script,
+        "interface": jit.script,
+        "script_if_tracing": jit.script,
+    },
+    "torch.onnx": {"is_in_onnx_export": _no, "register_custom_op_symbolic": _hint},
+    "torch.onnx.symbolic_helper": {"parse_args": lambda *kinds: _unchanged},
+    "torch.overrides": dict.fromkeys(
+        ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"),
+        lambda *args: False,
+    ),
+    "torch.utils._python_dispatch": {"is_traceable_wrapper_subclass": lambda tensor: False},
+    "torch._C": {"_get_tracing_state": lambda: None, "_log_api_usage_once": _hint},
+}
