@@ -76,8 +76,8 @@ def tokens_name(text_digest: str, tokenizer: Tokenizer) -> str:
     return f"tokens-{digest[:16]}.bin"
 
 
-def earlier_run(folder: Path, has_own_report: bool) -> list[Path]:
-    """The records of the run that --overwrite replaces. They stay until there is a checkpoint."""
+def records(folder: Path, has_own_report: bool) -> list[Path]:
+    """Those of the run that --overwrite replaces. They stay until there is a new checkpoint."""
     names = (CHECKPOINT, METRICS, PLOT, *[REPORT] * (not has_own_report))
     return [folder / name for name in names if (folder / name).exists()]
 

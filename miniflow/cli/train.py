@@ -38,12 +38,10 @@ def _train(args: argparse.Namespace, ranks: Ranks) -> int:
     with run_folder.claimed(folder) if ranks.leads else contextlib.nullcontext():
         check_no_adapter(folder)
         resumes = ranks.by_leader(lambda: args.resume and (folder / CHECKPOINT).exists())
-        trainer = (preparation.resume if resumes else preparation.start)(
-            args, folder, device, ranks
-        )
-        trainer.earlier_run = ranks.by_leader(
-            lambda: run_folder.earlier_run(folder, args.report) if args.overwrite else []
-        )
+        prepare = preparation.resume if resumes else preparation.start
+        trainer = prepare(args, folder, device, ranks)
+        if args.overwrite:
+            trainer.earlier_run = ranks.by_leader(lambda: run_folder.records(folder, args.report))
         if not trainer.earlier_run:
             ranks.by_leader(trainer.take_the_folder)
         print(_summary(trainer) + f", from step {trainer.step}" * resumes, flush=True)

@@ -30,15 +30,8 @@ from miniflow.models.weights import Weights, find_weights
 
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 # Before generation_config.json, config.json held these.
-_SAMPLING_KEYS: tuple[str, ...] = (
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-    "num_beams",
-)
-_SAMPLING_KEYS += ("no_repeat_ngram_size", "length_penalty", "min_length", "max_length")
+_SAMPLING_KEYS = {"do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams"}
+_SAMPLING_KEYS |= {"no_repeat_ngram_size", "length_penalty", "min_length", "max_length"}
 
 
 def from_pretrained(
@@ -111,12 +104,11 @@ def read_config(folder: Path) -> tuple[DecoderConfig | T5Config, dict[str, Any]]
     values = read_json(folder / CONFIG)
     config = config_from(Settings(values, folder / CONFIG))
     if not (path := folder / GENERATION_CONFIG).exists():
-        return config, {key: values[key] for key in _SAMPLING_KEYS if values.get(key) is not None}
+        return config, {k: x for k, x in values.items() if k in _SAMPLING_KEYS and x is not None}
     settings = Settings(read_json(path), path)
     start_key = "decoder_start_token_id" if isinstance(config, T5Config) else "bos_token_id"
-    tokens: dict[str, Any] = {
-        "end_tokens": settings.tokens("eos_token_id", None) or config.end_tokens
-    }
+    ends = settings.tokens("eos_token_id", None) or config.end_tokens
+    tokens: dict[str, Any] = {"end_tokens": ends}
     if settings.token(start_key, None) not in (None, config.start_token):
         tokens["start_token"] = settings.size(start_key, None, least=0, most=config.vocab_size - 1)
     config = dataclasses.replace(config, **tokens)
