@@ -20,6 +20,7 @@ PRESETS["nano"] |= {"dropout": 0.0, "steps": 2000}
 PRESETS["baby"] |= {"dropout": 0.2, "steps": 5000}
 _FINE_TUNING: dict[str, Any] = {"batch_size": 4, "steps": 200, "lr": 1e-4, "eval_every": 50}
 _LORA_RATE = 1e-3  # adapters start from zero, and need larger steps than whole weights
+_MUON_RATE = 4e-3  # from scratch; at the presets' rate, Muon learns no faster than AdamW
 _SET_BY_THE_MODEL = "preset arch layers heads kv_heads width tokenizer vocab_size".split()  # noqa: SIM905
 _VOCAB_SIZES = range(256, 2**22 + 1)  # the trainer of BPE allocates for all of them at once
 # The text's content is compared, and not its path.
@@ -99,6 +100,8 @@ def new_recipe(args: argparse.Namespace, device: str) -> Recipe:
         sizes = f"from {_VOCAB_SIZES[0]} to {_VOCAB_SIZES[-1]}"
         raise ValueError(f"--vocab-size goes with --tokenizer bpe, and is {sizes}")
     defaults["preset"] = preset = args.preset or ("baby" if device == "cuda" else "nano")
+    if args.optimizer == "muon":
+        defaults["lr"] = _MUON_RATE
     recipe = Recipe(**defaults | PRESETS[preset] | given)
     recipe.kv_heads = recipe.kv_heads or recipe.heads
     return recipe
