@@ -62,7 +62,6 @@ PASSES: list[tuple[str | None, Callable[[Program], None]]] = [
     ("slices", slices.run),
     ("common_subexpressions", common_subexpressions.run),
     ("constant_folding", constant_folding.run),
-    (None, constant_folding.move_host_constants),
     ("narrow_gradients", narrow_gradients.run),
     ("weight_shadows", weight_shadows.run),
     ("recomputation", recomputation.run),

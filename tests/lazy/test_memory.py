@@ -11,6 +11,7 @@ from miniflow.lazy.replay import overlap as overlapping
 from miniflow.lazy.replay.executor import plan_of
 from miniflow.lazy.replay.memory import find_blocks, place
 from miniflow.lazy.replay.overlap import choose_side_work
+from miniflow.runtime.plan import Plan
 
 
 def traced(layers, checkpointed=False):
@@ -18,7 +19,9 @@ def traced(layers, checkpointed=False):
     graph = Training(model, flow.optim.AdamW(model.parameters()))
     graph(*flow.randint(19, (2, 4, 64)))
     program = program_of(graph)
-    return program, find_blocks(program, [256] * len(program.instructions), in_place=True)
+    plan = Plan(flow.device("cpu"), None, 0, 0)
+    plan.scratch([64], flow.float32)
+    return program, find_blocks(program, [plan] * len(program.instructions), in_place=True)
 
 
 def peak(blocks):

@@ -1,11 +1,17 @@
 """Plans ops for GPUs that are not here, and compiles their kernels with NVRTC."""
 
+import contextlib
+import ctypes
+
 import miniflow as flow
 from miniflow.base.meta import Meta
 from miniflow.core.call import make_plan, prepare
 from miniflow.core.modes import switched
 from miniflow.runtime.backend import backend_of
+from miniflow.runtime.cpu import CpuBackend
 from miniflow.runtime.cuda import loader
+from miniflow.runtime.cuda.transfer import TransferStep
+from miniflow.runtime.host import HostStep
 from miniflow.runtime.plan import Gpu, round_up
 from miniflow.runtime.storage import BorrowedStorage
 
@@ -25,7 +31,7 @@ def kernels_of(function, gpu):
     with switched(observers=(lambda call, *_: calls.setdefault(call),)):
         function()
     for call in calls:
-        if call.view_offsets is None:
+        if call.view_offsets is None and "cuda" in call.expr.planned_on:
             operands, outputs = tuple(map(on_gpu, call.operands)), tuple(map(on_gpu, call.outputs))
             plan = make_plan(call.expr, operands, outputs, CUDA, gpu)
             kernels.update((step.kernel, None) for step in plan.steps if step.kernel)
@@ -54,15 +60,35 @@ class PretendBackend:
         return lambda: None
 
 
-def graph_kernels(function, gpu, monkeypatch):
-    """The kernels of the graphs that `function` builds on "cuda", were that `gpu`."""
-    backend = PretendBackend(gpu)
+class SecondCpu(CpuBackend):
+    """Stands in for "cuda" with the CPU's kernels, so that transfers have real values to move."""
+
+    def launcher(self, steps):
+        return super().launcher([moving(x) if isinstance(x, TransferStep) else x for x in steps])
+
+
+def moving(step):
+    def run(arguments):
+        to, origin = (arguments[x.slot] + x.offset for x in (step.target, step.source))
+        ctypes.memmove(to, origin, step.source.meta.nbytes)
+
+    return HostStep(step.name, run)
+
+
+@contextlib.contextmanager
+def cuda_as(backend, monkeypatch):
     monkeypatch.setattr(loader, "cuda_backend", lambda index: backend)
     try:
         backend_of.cache_clear(), prepare.cache_clear()
-        function()
+        yield
     finally:
         backend_of.cache_clear(), prepare.cache_clear()
+
+
+def graph_kernels(function, gpu, monkeypatch):
+    """The kernels of the graphs that `function` builds on "cuda", were that `gpu`."""
+    with cuda_as(backend := PretendBackend(gpu), monkeypatch):
+        function()
     return list(dict.fromkeys(step.kernel for step in backend.steps if step.kernel))
 
 

@@ -11,7 +11,7 @@ from miniflow.ops.convert import Transfer
 _LARGEST = 1 << 20
 
 
-def run(program: Program, largest: int = _LARGEST) -> None:
+def run(program: Program) -> None:
     evaluator = Evaluator()
     constants: set[Value] = set()
     for instruction in program.instructions:
@@ -20,14 +20,11 @@ def run(program: Program, largest: int = _LARGEST) -> None:
         if not (known and may_be_constant(instruction)):
             continue
         constants.update(instruction.defines())
-        # A replay cannot read the host's memory, so a constant from there must move now.
-        must = isinstance(instruction.expr, Transfer) and instruction.expr.device is not devices.CPU
+        # An upload would cut the replay in two, so it is made now whatever its size.
+        uploads = (
+            isinstance(instruction.expr, Transfer) and instruction.expr.device is not devices.CPU
+        )
         for value in instruction.defines():
-            if must or value.nbytes <= largest:
+            if uploads or value.nbytes <= _LARGEST:
                 home = evaluator.storage_of(value)
                 value.successor = Value(value.nbytes, value.dtype, value.device, None, home, True)
-
-
-def move_host_constants(program: Program) -> None:
-    """The part of this pass that cannot be switched off."""
-    run(program, largest=-1)

@@ -20,6 +20,7 @@ from miniflow.lazy.replay.overlap import SideWork, choose_side_work
 from miniflow.ops.convert import Transfer
 from miniflow.ops.creation import empty
 from miniflow.runtime.backend import backend_of
+from miniflow.runtime.host import HostStep
 from miniflow.runtime.plan import Arguments, BoundPlan, Gpu, Plan
 from miniflow.runtime.storage import Storage
 
@@ -27,21 +28,26 @@ from miniflow.runtime.storage import Storage
 class Schedule(NamedTuple):
     """All that is decided about a replay before any memory is taken."""
 
-    device: devices.device
+    device: devices.device  # the GPU, if there is one
     plans: list[Plan | None]  # each instruction's; a boundary has none
     side_work: dict[int, SideWork]
     blocks: Blocks
     arena_bytes: int
+    host_bytes: int  # of a second arena, for what a GPU's graph computes on the CPU
 
 
 def schedule(program: Program, disabled: frozenset[str]) -> Schedule:
-    device = _only_device(program)
+    device = _main_device(program)
     gpu, reuse = backend_of(device).gpu, "memory_reuse" not in disabled
-    plans = [plan_of(instruction, device, gpu) for instruction in program.instructions]
-    sizes = [plan.workspace_bytes if plan else 0 for plan in plans]
-    blocks = find_blocks(program, sizes, in_place=reuse)
+    places = [
+        devices.CPU if _devices_of(x) == {devices.CPU} else device for x in program.instructions
+    ]
+    plans = [plan_of(x, at, backend_of(at).gpu) for x, at in zip(program.instructions, places)]
+    blocks = find_blocks(program, plans, in_place=reuse)
     side = choose_side_work(program, plans, blocks) if gpu and "overlap" not in disabled else {}
-    return Schedule(device, plans, side, blocks, place(blocks.distinct(), reuse))
+    arena_bytes = place([x for x in blocks.distinct() if x.device is device], reuse)
+    host_bytes = place([x for x in blocks.distinct() if x.device is not device], reuse)
+    return Schedule(device, plans, side, blocks, arena_bytes, host_bytes)
 
 
 def plan_of(instruction: Instruction, device: devices.device, gpu: Gpu | None) -> Plan | None:
@@ -67,14 +73,23 @@ def _bound(plan: Plan, arguments: Arguments, name: str, work: SideWork | None) -
     return bound
 
 
+def _on_the_host(bound: BoundPlan) -> BoundPlan:
+    """The CPU's steps, as one that a GPU's replay makes between two of its pieces."""
+    launch = backend_of(devices.CPU).launcher(bound.steps)
+    return bound._replace(steps=[HostStep(bound.name, lambda arguments: launch(*arguments))])
+
+
 class Executor:
     """One arena, and a replay for each stretch of the program between its boundaries."""
 
     def __init__(self, program: Program, disabled: frozenset[str]) -> None:
         self.program = program
-        self.device, plans, side, self.blocks, self.arena_bytes = schedule(program, disabled)
+        self.device, plans, side, self.blocks, self.arena_bytes, host_bytes = schedule(
+            program, disabled
+        )
         self._backend = backend_of(self.device)
-        self._arena = self._backend.allocate(self.arena_bytes)
+        self._arenas = {devices.CPU: backend_of(devices.CPU).allocate(host_bytes)}
+        self._arenas[self.device] = self._backend.allocate(self.arena_bytes)
         self._input_memory: dict[Cell, Storage] = {}
 
         operands = (x for instruction in program.instructions for x in instruction.operands)
@@ -84,11 +99,12 @@ class Executor:
             if plan is None:
                 self.stretches.append([])
                 continue
-            arguments = [self._argument(x) for x in instruction.operands + instruction.outputs]
-            workspace = self.blocks.of_workspaces.get(position)
-            arguments.append(self._arena.address + (workspace.offset if workspace else 0))
+            given = instruction.operands + instruction.outputs
+            arguments = [self._argument(x, plan.device) for x in given]
+            workspace, arena = self.blocks.of_workspaces.get(position), self._arenas[plan.device]
+            arguments.append(arena.address + (workspace.offset if workspace else 0))
             bound = _bound(plan, arguments, instruction.expr.name, side.get(position))
-            self.stretches[-1].append(bound)
+            self.stretches[-1].append(bound if plan.device is self.device else _on_the_host(bound))
         # Timings differ from run to run, and so would the rounding of the algorithms they pick.
         tune = "autotune" not in disabled and not are_deterministic_algorithms_enabled()
         if tune:
@@ -104,7 +120,7 @@ class Executor:
 
     def _home(self, value: Value) -> Storage:
         if not isinstance(value.home, Cell):
-            return value.home or self._arena
+            return value.home or self._arenas[value.device]
         if value.home not in self._input_memory:
             self._input_memory[value.home] = backend_of(value.device).allocate(value.nbytes)
         return self._input_memory[value.home]
@@ -114,10 +130,10 @@ class Executor:
         start = 0 if ref.value.home else self.blocks.of_values[ref.value].offset
         return wrap(self._home(ref.value), ref.meta, start + ref.offset)
 
-    def _argument(self, x: Any) -> Any:
+    def _argument(self, x: Any, device: devices.device) -> Any:
         if isinstance(x, Ref):
             return self.tensor(x).data_ptr()
-        return self._numbers.address(x) if isinstance(x, Live) else x
+        return self._numbers.address(x, device) if isinstance(x, Live) else x
 
     def replay(self, stretch: int = 0) -> None:
         if stretch == 0:
@@ -157,8 +173,9 @@ class _LiveNumbers:
             call, _ = prepare(Transfer(device), (), Meta([len(unique)], dtypes.int64, devices.CPU))
             self._upload = call.launcher[2]
 
-    def address(self, number: Live) -> int:
-        return self._block.data_ptr() + 8 * self._positions[id(number)]
+    def address(self, number: Live, device: devices.device) -> int:
+        block = self._host if device is devices.CPU else self._block
+        return block.data_ptr() + 8 * self._positions[id(number)]
 
     def refresh(self) -> None:
         if self._sources:
@@ -167,16 +184,16 @@ class _LiveNumbers:
             self._upload(self._host.data_ptr(), self._block.data_ptr())
 
 
-def _only_device(program: Program) -> devices.device:
-    places = {
-        value.device
-        for instruction in program.instructions
-        for value in (*instruction.reads(), *instruction.defines())
-    }
+def _devices_of(instruction: Instruction) -> set[devices.device]:
+    return {value.device for value in (*instruction.reads(), *instruction.defines())}
+
+
+def _main_device(program: Program) -> devices.device:
+    places = {at for x in program.instructions for at in _devices_of(x)} - {devices.CPU}
     if len(places) > 1:
         listed = " and ".join(sorted(map(str, places)))
         raise TracingError(
-            f"a graph runs on one device, but this one uses {listed}. Move its inputs and state "
+            f"a graph runs on one GPU, but this one uses {listed}. Move its inputs and state "
             "before the call, and its results after."
         )
     return places.pop() if places else devices.CPU

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from miniflow.base import devices
 from miniflow.lazy.ir import Instruction, Program, Ref, Value
-from miniflow.runtime.plan import BLOCK_ALIGNMENT, round_up
+from miniflow.runtime.plan import BLOCK_ALIGNMENT, Plan, round_up
 
 
 @dataclass(eq=False)
 class Block:
     """Memory that is in use from one position to another, both included."""
 
+    device: devices.device
     nbytes: int
     first: int
     last: int
@@ -34,11 +37,11 @@ class Blocks(NamedTuple):
         return set(filter(None, (*found, self.of_workspaces.get(position))))
 
 
-def find_blocks(program: Program, workspace_bytes: list[int], in_place: bool) -> Blocks:
+def find_blocks(program: Program, plans: Sequence[Plan | None], in_place: bool) -> Blocks:
     last, blocks = program.last_uses(), Blocks({}, {})
 
-    def new_block(nbytes: int, position: int) -> Block:
-        return Block(round_up(max(nbytes, 1), BLOCK_ALIGNMENT), position, position)
+    def new_block(device: devices.device, nbytes: int, position: int) -> Block:
+        return Block(device, round_up(max(nbytes, 1), BLOCK_ALIGNMENT), position, position)
 
     for position, instruction in enumerate(program.instructions):
         heirs = {new: instruction.operands[i].value for i, new in instruction.written.items()}
@@ -48,10 +51,11 @@ def find_blocks(program: Program, workspace_bytes: list[int], in_place: bool) ->
         for value in instruction.defines():
             if not value.home:
                 block = blocks.of_values.get(heirs.get(value, value))
-                block = blocks.of_values[value] = block or new_block(value.nbytes, position)
+                block = block or new_block(value.device, value.nbytes, position)
+                blocks.of_values[value] = block
                 block.last = max(block.last, last.get(value, 0), position)
-        if workspace_bytes[position]:
-            blocks.of_workspaces[position] = new_block(workspace_bytes[position], position)
+        if (plan := plans[position]) and plan.workspace_bytes:
+            blocks.of_workspaces[position] = new_block(plan.device, plan.workspace_bytes, position)
     return blocks
 
 

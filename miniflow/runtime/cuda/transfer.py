@@ -20,7 +20,7 @@ def is_pinned(address: int) -> bool:
 
 
 class TransferStep(CudaStep):
-    """Moves a dense buffer. A download waits, so no graph may hold one."""
+    """Moves a dense buffer. It may wait, so no CUDA graph can hold it."""
 
     can_be_captured = False
 
