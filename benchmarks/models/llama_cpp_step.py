@@ -1,5 +1,6 @@
 """llama.cpp decoding a Llama with random weights on the CPU. It needs gguf and llama-cpp-python."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def decoder(
 ) -> Callable[[], object]:
     """A function that runs `tokens` steps. It is spared the choice of each token."""
     _write(path := folder / f"{precision}.gguf", sizes, precision)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
     options = llama.llama_context_default_params()
     options.n_threads = options.n_threads_batch = threads
