@@ -1,11 +1,14 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from harness import needs_gpu
+from tiny_models import sample_text
 
 import miniflow as flow
 
-os.environ["MINIFLOW_VERIFY"] = "1"
+os.environ["MINIFLOW_VERIFY"] = os.environ["MINIFLOW_FULL_TRACEBACK"] = "1"
 flow.backends.cudnn.allow_tf32 = False  # the tolerances are float32's
 
 
@@ -18,3 +21,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     flow.manual_seed(0)
+
+
+@pytest.fixture
+def in_a_folder_with_a_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # drawing is slow
+    Path("a.txt").write_bytes(sample_text().encode())
+    yield
+    flow.use_deterministic_algorithms(False)

@@ -38,15 +38,29 @@ def test_capsules_share_memory(dtype, device):
 
 def test_dlpack_with_numpy():
     x = flow.zeros(2, 3)
-    np.from_dlpack(x.t())[2, 0] = 5
-    np.from_dlpack(x, copy=True)[0, 0] = 1
-    assert x.tolist() == [[0, 0, 5], [0, 0, 0]]
+    seen = np.from_dlpack(x.t())
+    x[0, 2] = 5
+    assert seen.tolist() == [[0, 0], [0, 0], [5, 0]]
     array = np.arange(6)
     flow.from_dlpack(array[1::2]).zero_()
     flow.from_dlpack(array, copy=True).zero_()
+    assert array.tolist() == [0, 0, 2, 0, 4, 0]
+
+
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="NumPy lacks DLPack's read-only flag"
+)
+def test_dlpack_says_what_may_be_written():
+    x = flow.zeros(2, 3)
+    np.from_dlpack(x.t())[2, 0] = 5
+    np.from_dlpack(x, copy=True)[0, 0] = 1
+    assert x.tolist() == [[0, 0, 5], [0, 0, 0]]
+    array = np.arange(3)
     array.flags.writeable = False
     flow.from_dlpack(array).zero_()
-    assert array.tolist() == [0, 0, 2, 0, 4, 0]
+    assert array.tolist() == [0, 1, 2]
+    with pytest.raises(BufferError, match="needs a copy"):
+        flow.from_dlpack(np.broadcast_to(1, 2), copy=False)
 
 
 def test_lent_memory_lives_just_as_long_as_its_users():
@@ -71,7 +85,6 @@ def test_what_dlpack_refuses():
         (lambda: flow.ones(1).__dlpack__(dl_device=(8, 0)), "CPU or CUDA"),
         (lambda: flow.from_dlpack(np.ones(2, np.uint64)), "no dtype"),
         (lambda: flow.from_dlpack(np.ones(2)[::-1]), "negative strides"),
-        (lambda: flow.from_dlpack(np.broadcast_to(1, 2), copy=False), "needs a copy"),
     ]:
         with pytest.raises(BufferError, match=message):
             action()

@@ -1,5 +1,9 @@
-// Attention's parameters, and the two rules that both devices share: which rows make up a
-// sequence, and which probabilities dropout keeps.
+// The parameters of attention's kernels, and the two rules that the CPU and CUDA must agree on:
+// which rows make up a sequence, and which probabilities dropout keeps.
+//
+// Attention computes softmax(cap(scale q k^T) + bias) v, where the optional cap squashes scores as
+// cap tanh(score / cap). Several query heads may share one key head. Sequences are either the
+// entries of a batch, or are packed end to end along the rows and delimited by `query_starts`.
 #pragma once
 #include "common/block_map.h"
 #include "common/philox.h"
@@ -7,8 +11,8 @@
 // In the order of MASK_TYPES in miniflow/primitives/attention/problem.py.
 enum MaskType : i64 { kNoMask, kCausalFromTopLeft, kCausalFromBottomRight };
 
-// A [batch, row, head, column] tensor, with strides in elements. An axis that broadcasts has
-// stride 0, and so has the batch axis of sequences that lie end to end.
+// A [batch, row, head, column] tensor, with strides in elements. An axis that broadcasts has stride
+// 0, and so has the batch axis of packed sequences.
 struct AttentionTensor {
   void* data;
   i64 batch_stride;
@@ -22,26 +26,29 @@ struct AttentionParams {
   AttentionTensor k;
   AttentionTensor v;
   AttentionTensor out;
-  // Each query's log-sum-exp, in the compute type and in a form that only the device's own kernels
-  // read; -inf if it sees nothing. With a bias it has a second part: added to a score of -1e9, the
-  // logarithm of the weights' total would be rounded away.
+  // Each query's log-sum-exp (lse) of its scores, which the backward pass needs. It has the compute
+  // type, in a form that only the same device's kernels read, and is -inf for a query that sees no
+  // key. With a bias it is stored as two numbers, because the logarithm of the weights' total would
+  // be rounded away if it were added to a score of -1e9.
   AttentionTensor lse;
-  AttentionTensor bias;   // rows are a sequence's queries, and columns its keys; may be null
-  BlockMap mask;          // of the bias, or of a boolean mask; may be null
-  AttentionTensor sinks;  // one more score for each query, in the compute type; may be null
+  AttentionTensor bias;  // rows are a sequence's queries, and columns its keys; may be null
+  BlockMap mask;         // the block map of the bias or boolean mask; may be null
+  // A sink is an extra score in each query's softmax that has no value to go with it. Sinks have
+  // the compute type, and may be null.
+  AttentionTensor sinks;
   i64 dtype;
   i64 bias_dtype;
   i64 batch;
   i64 heads;
   i64 key_heads;
-  i64 queries;  // the most in a sequence
+  i64 queries;  // the most queries in any sequence
   i64 keys;
   i64 head_size;
   i64 value_size;
-  const int* query_starts;  // null unless the sequences lie end to end
+  const int* query_starts;  // null unless the sequences are packed
   const int* key_starts;
   const int* key_lengths;  // may be null
-  i64 query_rows;          // in q: the bound on query_starts
+  i64 query_rows;          // the rows of q, which no query start may exceed
   i64 key_rows;
   i64 mask_type;
   Scalar diagonal_offset;
@@ -54,26 +61,26 @@ struct AttentionParams {
   Fault bad_length;
 };
 
-// Rows that belong to no sequence are zero already, in these gradients and in `out`.
+// The caller has already zeroed the rows that belong to no sequence, in the gradients and in `out`.
 struct AttentionGradParams {
   AttentionParams forward;
   AttentionTensor dout;
   AttentionTensor dq;
   AttentionTensor dk;
   AttentionTensor dv;
-  AttentionTensor dbias;   // may be null; zeros in the compute type, to be added to
+  AttentionTensor dbias;   // may be null; in the compute type, zeroed, and then added to
   AttentionTensor dsinks;  // may be null; each query's share, in the compute type
 };
 
 struct BlockMapParams {
   AttentionTensor bias;
   BlockMap map;
-  i64 dtype;  // kBool means attend where true
+  i64 dtype;  // with kBool, true means that the key is seen
   i64 batch;  // these four are the sizes of the bias
   i64 heads;
   i64 queries;
   i64 keys;
-  i64 is_only_mask;  // or a query's near keys might be hidden in some other way
+  i64 is_only_mask;  // false if something else, such as a causal mask, may also hide keys
 };
 
 MF_INLINE i64 offset_of(const AttentionTensor& x, i64 batch, i64 row, i64 head) {
@@ -96,7 +103,7 @@ MF_INLINE AttentionSequence with_band(const AttentionParams& p, AttentionSequenc
   return s;
 }
 
-// A sequence whose starts or length are bad is reported, and comes back empty.
+// Finds a sequence's rows. If its starts or length are bad, reports a fault and returns no rows.
 MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
   AttentionSequence s = {0, p.queries, 0, p.keys};
   if (p.query_starts) {
@@ -123,9 +130,9 @@ MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
   return with_band(p, s);
 }
 
-// Dropout. One Philox block decides 16 probabilities: those of the queries {0, 1, 8, 9} + 2a and
-// the keys {0, 1, 8, 9} + 2b of a 16 x 16 tile. Two neighbouring lanes of a tensor core hold just
-// these, whether the tile is transposed or not.
+// Dropout. One Philox call returns a block of random bits that decides 16 probabilities: those of
+// the queries {0, 1, 8, 9} + 2a and the keys {0, 1, 8, 9} + 2b of a 16 x 16 tile. Two neighbouring
+// lanes of a tensor core hold exactly these elements, whether the tile is transposed or not.
 MF_INLINE u64 dropout_block(const AttentionParams& p, i64 batch, i64 head, i64 query, i64 key) {
   const u64 tile_row = u64(batch * p.heads + head) * ((p.queries + 15) >> 4) + (query >> 4);
   const u64 tile = tile_row * ((p.keys + 15) >> 4) + (key >> 4);
@@ -134,7 +141,7 @@ MF_INLINE u64 dropout_block(const AttentionParams& p, i64 batch, i64 head, i64 q
 
 MF_INLINE int dropout_word(i64 query, i64 key) { return (query & 1) * 2 + (key & 1); }
 
-// p, as a fraction of 2^32.
+// The probability of dropping, as a fraction of 2^32.
 MF_INLINE u32 dropout_threshold(const AttentionParams& p) {
   const double scaled = real_of(p.dropout_p) * 0x1p32;
   return scaled < 0x1p32 ? u32(scaled) : ~0u;
@@ -146,12 +153,13 @@ MF_INLINE double dropout_scale(const AttentionParams& p) {
   return kept > 0 ? 1 / kept : 0;
 }
 
-// A block's 16 decisions, each in the top bit of a byte. One subtraction compares four 7-bit draws
-// with the threshold, which each block rounds up or down at random, so that on average it is exact.
+// Draws a block's 16 verdicts. Each is the top bit of a byte, where 1 means keep. One subtraction
+// compares four 7-bit draws with the threshold. Seven bits are coarse, so each block rounds the
+// threshold up or down at random, which makes the probability exact on average.
 MF_INLINE RandomBlock dropout_verdicts(u64 key, u64 block, u32 threshold) {
   const RandomBlock bits = philox(key, block);
   const u32 a = bits.word[0], b = bits.word[1], c = bits.word[2], d = bits.word[3];
-  const u32 noise = a ^ b ^ c ^ d;                           // independent of each of them
+  const u32 noise = a ^ b ^ c ^ d;                           // independent of any single word
   const u32 rounded = (threshold / 2 + (noise >> 8)) >> 24;  // from 0 to 128
   const u32 tops = 0x80808080, four = rounded * 0x01010101;
   return {{(a | tops) - four, (b | tops) - four, (c | tops) - four, (d | tops) - four}};
@@ -164,7 +172,7 @@ MF_INLINE bool dropout_verdict(u32 word, i64 query, i64 key) {
   return word >> (8 * dropout_byte(query, key) + 7) & 1;
 }
 
-// The rule for one probability. Fast kernels get the same answers from fewer Philox calls.
+// Whether dropout keeps one probability. The fast kernels match this with fewer Philox calls.
 MF_INLINE bool dropout_keeps(const AttentionParams& p, i64 batch, i64 head, i64 query, i64 key) {
   const u64 block = dropout_block(p, batch, head, query, key);
   const RandomBlock verdicts =
@@ -172,7 +180,8 @@ MF_INLINE bool dropout_keeps(const AttentionParams& p, i64 batch, i64 head, i64 
   return dropout_verdict(verdicts.word[dropout_word(query, key)], query, key);
 }
 
-// Element `index` of `out`, a contiguous [batch, head, query, key] tensor of dropout's factors.
+// Writes element `index` of `out`, a contiguous [batch, head, query, key] tensor of the factors
+// that dropout multiplies the probabilities by.
 template <class T>
 MF_INLINE void write_dropout_factor(const AttentionParams& p, i64 index) {
   const i64 row = index / p.keys, matrix = row / p.queries;

@@ -1,23 +1,24 @@
-// Batch norm in training, with an optional epilogue:
+// The parameters of batch norm in training, which may also add a residual and apply a ReLU:
 //   y = relu((x - mean) inv_std weight + bias + residual)
-// With g = dy where y > 0, and normal = (x - mean) inv_std:
+// With g = dy where y > 0, and normal = (x - mean) inv_std, the gradients are:
 //   d_residual = g,  d_bias = sum(g),  d_weight = sum(g normal)
 //   dx = inv_std weight (g - E[g] - normal E[g normal])
 #pragma once
 #include "common/rowwise.h"
 
-// The rows of `statistics`. The variance is the unbiased one, which only the running one needs.
+// The rows of `statistics`. The variance is unbiased, and serves only to update the running one.
 enum BatchStatistic { kBatchMean, kBatchVariance, kBatchInvStd };
 
-// A GPU takes one launch, or else two over pieces of each channel.
+// A GPU does a whole channel in one launch, or else cuts the channel into pieces and takes two
+// launches: the first measures each piece, and the second writes the results.
 enum BatchNormPhase { kWholeChannel, kMeasurePieces, kFinishPieces };
 
-// What both directions take. The large tensors are contiguous [batch, channels, length], except for
-// cuda/batch_norm_columns.cu, whose are [batch, length, channels].
+// The operands that forward and backward share. The large tensors are contiguous [batch, channels,
+// length], except in cuda/batch_norm_columns.cu, where they are [batch, length, channels].
 struct BatchNormOperands {
   const void* x;
-  void* y;             // backward has it only if x alone cannot tell where y > 0
-  StridedRows weight;  // a column, like all that has one value for each channel
+  void* y;             // backward gets y only if x alone cannot tell where y > 0
+  StridedRows weight;  // a column, as are the other StridedRows: one row for each channel
   StridedRows bias;
   void* statistics;  // [3, channels], in the compute type
   i64 dtype;

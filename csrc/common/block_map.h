@@ -1,26 +1,28 @@
-// The map of a mask: what it does to each block of 64 queries and 64 keys. It is made once, and
-// lets attention's kernels pass over hidden blocks and take whole ones as if there were no mask.
+// The block map of an attention mask says what the mask does to each block of 64 queries and 64
+// keys. It is computed once. Attention's kernels then skip the blocks that are wholly hidden, and
+// treat those that are wholly seen as if there were no mask.
 #pragma once
 #include "common/types.h"
 
 constexpr int kMaskBlock = 64;
 
-// A block's kind is a set of these.
+// A block's kind is a bitwise OR of these flags.
 enum BlockKind : u8 {
   kSomeSeen = 1,
-  kSomeHidden = 2,  // its bits say which
-  kSomeAdded = 4,   // only then is the mask itself read again
+  kSomeHidden = 2,  // the block's bits say which pairs
+  kSomeAdded = 4,   // a bias must be added; only then do kernels read the mask itself
 };
 
-// Models write "hidden" as -10000 (here as bfloat16 rounds it) or less. Beside a key whose bias is
-// near zero, such a key's weight is exactly zero unless their scores lie thousands apart. A query
-// that has no such near key must weigh the far ones like any others.
+// Models often hide a key with a bias of -10000 (-9984 once bfloat16 rounds it) or less. Call such
+// a key far, and call a key near if its bias is at least kNearBias. Beside a near key, a far key's
+// weight is exactly zero unless their scores lie thousands apart, so it can count as hidden. A
+// query that has no near key must weigh the far keys like any others.
 constexpr float kFarBias = -9984, kNearBias = -1000;
 
 // An axis that the mask is broadcast along has one block, or a stride of zero.
 struct BlockMap {
   u8* kinds;  // [batch, head, query block, key block]
-  // For each block, a bit for each pair that is seen, in an order that suits the device.
+  // For each block, a bit for each (query, key) pair that is seen, in an order set by the device.
   void* bits;
   i64 batch_stride;  // in blocks
   i64 head_stride;

@@ -4,16 +4,24 @@
 
 MF_INLINE float widen(bf16 x) { return bit_cast<float>(u32(x.bits) << 16); }
 
+#if __CUDA_ARCH__ >= 800
+MF_INLINE bf16 round_to_bf16(float x) {
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+#else  // Neither the CPU nor Turing has an instruction for it.
+MF_INLINE bf16 round_to_bf16(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return {u16(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+#endif
+
 #ifdef __CUDACC_RTC__
 
 MF_INLINE float widen(f16 x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
-  return y;
-}
-MF_INLINE bf16 round_to_bf16(float x) {
-  bf16 y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
   return y;
 }
 MF_INLINE f16 round_to_f16(float x) {
@@ -30,10 +38,6 @@ MF_INLINE float widen(f16 x) {
   const u32 subnormal = bit_cast<u32>(float(int(x.bits & 0x3ff)) * 0x1p-24f);
   const u32 finite = magnitude < (1u << 23) ? subnormal : normal;
   return bit_cast<float>(sign | (magnitude >= (31u << 23) ? magnitude | 0x7f800000 : finite));
-}
-MF_INLINE bf16 round_to_bf16(float x) {
-  const u32 bits = bit_cast<u32>(x);
-  return {u16(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 MF_INLINE f16 round_to_f16(float x) {
   const u32 bits = bit_cast<u32>(x), magnitude = bits & 0x7fffffff;

@@ -1,5 +1,6 @@
-// Reads and writes of a table at places that index tensors pick. A kernel walks the elements of
-// `values`; the table and each index have strides along the same axes, listed innermost first.
+// The parameters and address arithmetic of gathers and scatters, which move elements between
+// `values` and the places in a `table` that index tensors pick. A kernel walks the elements of
+// `values`. The table and each index have strides along the same axes, listed innermost first.
 #pragma once
 #include "common/reduce.h"
 
@@ -10,7 +11,7 @@ struct IndexOperand {
   const void* data;
   i64 is_int32;
   i64 strides[kMaxIndexedAxes];
-  i64 size;  // of the table's axis that this index picks along
+  i64 size;  // the size of the table's axis that this index picks along
   i64 step;  // the stride of that axis
   Fault fault;
 };
@@ -30,7 +31,7 @@ struct IndexingParams {
   IndexOperand indices[kMaxIndices];
 };
 
-// One element's offset in each operand. The table's still lacks what the K indices add to it.
+// One element's offset in each operand. The table's offset does not yet include the K indices.
 template <int K>
 struct IndexCursor {
   i64 table, values, index[K + 1];
@@ -50,7 +51,8 @@ MF_INLINE IndexCursor<K> cursor_at(const IndexingParams& p, Position flat) {
   return at;
 }
 
-// The offset in the table, `ahead` elements further along the innermost axis; -1 if there is none.
+// The offset in the table of the element that lies `ahead` further along the innermost axis.
+// Returns -1 if an index is the skipped one, or is out of range, which is also reported.
 template <int K>
 MF_INLINE i64 picked_offset(const IndexingParams& p, const IndexCursor<K>& at, i64 ahead = 0) {
   i64 offset = at.table + ahead * p.table_strides[0];
@@ -70,13 +72,14 @@ MF_INLINE i64 picked_offset(const IndexingParams& p, const IndexCursor<K>& at, i
   return offset;
 }
 
-// Combines rows of `values` into the table. Their offsets there have been sorted, so that those
-// which share one form a run: each run has one owner and a fixed order, and nothing is atomic.
+// The parameters of a scatter that combines rows of `values` into the table, as an embedding's
+// gradient does. The rows' target offsets have been sorted, so rows with the same target form a
+// run. One thread owns each run and combines it in a fixed order, so no atomics are needed.
 struct RunsParams {
   void* table;
   const void* values;  // [batch, length, columns]
   const i64* offsets;  // [batch, length]
-  const i64* origins;  // where along `length` each was before the sort
+  const i64* origins;  // each offset's position along `length` before the sort
   void* partials;      // on a GPU: [chunks, columns]
   i64 dtype;
   i64 count;  // of offsets
@@ -93,7 +96,8 @@ MF_INLINE bool starts_run(const RunsParams& p, i64 i) {
   return i == 0 || p.offsets[i - 1] != p.offsets[i];
 }
 
-// The end of the run that holds i, at most `limit`. Strides double, since most runs are short.
+// The end of the run that holds i, at most `limit`. The search starts with small steps and doubles
+// them, since most runs are short.
 MF_INLINE i64 end_of_run(const RunsParams& p, i64 i, i64 limit) {
   const i64 offset = p.offsets[i];
   i64 stride = 1;

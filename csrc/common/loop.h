@@ -1,5 +1,6 @@
-// What a kernel of formulas iterates over: `rows` rows of `width` elements. The axes are listed
-// innermost first, and the first `row_axes` of them make up a row. See primitives/formula/space.py.
+// The iteration space of a kernel of formulas: `rows` rows of `width` elements. The axes are listed
+// innermost first, and the first `row_axes` of them make up a row. These structs are filled by
+// miniflow/primitives/formula/space.py.
 #pragma once
 #include "common/types.h"
 
@@ -7,15 +8,16 @@ constexpr int kMaxAxes = 6;
 constexpr int kMaxOperands = 20;
 
 struct StridedOperand {
-  void* data;  // for a Python number, its bits; for positions, the first of them
+  void* data;  // an address, a Python number's bits, or the first position that `index` counts from
   i64 strides[kMaxAxes];
-  i64 piece_stride;  // from one partial result of a sum, or one place of a scatter, to the next
-  double divisor;    // of a sum
-  i64 places;        // of a scatter
+  i64 piece_stride;  // between the partial results of a sum, or between the places of a scatter
+  double divisor;    // what a sum is divided by
+  i64 places;        // how many places a scatter may pick from
 };
 
-// A sum adds up the rows of a group. One task takes a piece of a group's rows, and a segment of
-// their columns. Without sums, all the rows are one group.
+// The rows fall into groups, and a sum adds up the rows of each group. Without sums, all rows are
+// one group. To share out the work, a group's rows are cut into pieces and the columns into
+// segments. One task takes one segment of one piece.
 struct Space {
   i64 rows;
   i64 width;

@@ -1,5 +1,5 @@
-// Scalar maths for both devices. On the CPU the float versions that training leans on are
-// branch-free polynomials, so that loops over them vectorise; the rest come from the C library.
+// Scalar maths for both devices. On the CPU, the float functions that training uses most are
+// branch-free polynomials, so that loops over them vectorise. The rest come from the C library.
 #pragma once
 #include "common/types.h"
 
@@ -59,14 +59,15 @@ MF_INLINE float sigmoid(float x) { return inverse(1 + fast_exp(-x)); }
 
 #else
 
-// Results below 2e-38 are zero: subnormals are slow in every later op. A loop over this waits on
-// its longest chain of instructions, so the polynomial goes in pairs and the range check aside.
+// Results below 2e-38 become zero, because subnormals would slow down every later op. The speed of
+// a loop over exp is set by its longest chain of dependent instructions, so the polynomial is
+// evaluated in pairs of terms, and the range check stays off that chain.
 MF_INLINE float exp(float x) {
   constexpr float kRounder = 0x1.8p23f + 126;
   const float shifted = x * 1.44269504f + kRounder;  // its low bits: the exponent of 2^(n - 1)
   const float n = shifted - kRounder;
   const float r = x - n * 0.693359375f + n * 2.12194440e-4f, z = r * r;  // x = n ln 2 + r
-  // 2 e^r, fitted to |r| <= ln(2) / 2. The 2 is here because n reaches 128.
+  // y approximates 2 e^r for |r| <= ln(2) / 2. It is scaled by 2^(n - 1), since n can reach 128.
   const float high = (0.0833367885f + 0.0167375613f * r) + 0.00276289339f * z;
   const float y = (2 + 2 * r) + z * ((0.999999868f + 0.333330402f * r) + high * z);
   const float scaled = y * bit_cast<float>(bit_cast<u32>(shifted) << 23);
@@ -118,7 +119,8 @@ MF_INLINE float erf(float x) {
   return z < 0.16f ? 1.12837917f * x * series : copysignf(1 - t * tail * exp(-z), x);
 }
 
-// The C library has none. Winitzki's guess is good to three digits; Halley's method triples them.
+// The C library has no erfinv. This starts from Winitzki's approximation, which is good to three
+// digits, and each round of Halley's method triples the correct digits.
 template <class T>
 MF_INLINE T erfinv(T x) {
   const double size = fabs(double(x));

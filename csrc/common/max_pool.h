@@ -1,4 +1,4 @@
-// Max pooling over dense planes.
+// The parameters of max pooling over dense planes, and its rule for ties.
 #pragma once
 #include "common/types.h"
 
@@ -13,19 +13,20 @@ struct PoolAxis {
   i64 outputs;
 };
 
-// Forward reads `large` and writes the other two. Backward has the gradients, and writes `large`.
+// Forward reads the input from `large`, and writes `small` and `places`. Backward reads the
+// output's gradient from `small`, and writes the input's gradient to `large`.
 struct MaxPoolParams {
   void* large;
   void* small;
-  int* places;  // of each winner in its plane; -1 for a window that sees only padding
+  int* places;  // each maximum's position in its plane; -1 if the window sees only padding
   i64 dtype;
   i64 planes;
-  i64 interleaved;  // on a GPU, with the channels last: how many there are
+  i64 interleaved;  // the number of channels, if a GPU takes them channels-last
   PoolAxis rows;
   PoolAxis columns;
 };
 
-// The first of equals wins, and so does the first NaN.
+// Whether `value` replaces the best so far. The first of equal values wins, as does the first NaN.
 template <class T>
 MF_INLINE bool takes_lead(T value, T best, int best_place) {
   return (best_place < 0) | ((best == best) & !(value <= best));

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm over rows: y = (x - mean) inv_std gamma + beta.
+// The parameters of layer norm and RMS norm over rows: y = (x - mean) inv_std gamma + beta.
 #pragma once
 #include "common/rowwise.h"
 

@@ -1,6 +1,7 @@
-// The instructions of elementwise formulas, as expressions in the operands a, b and c of type T.
-// The includer defines the three macros: the CPU makes a loop of each line, CUDA a function.
-// Their derivatives are in miniflow/primitives/formula/derivatives.py.
+// The opcodes of elementwise formulas, as expressions in the operands a, b and c of type T. The
+// file that includes this one defines the three macros: the CPU's interpreter makes a vector loop
+// of each line, and CUDA a device function. The opcodes' derivatives are in
+// miniflow/primitives/formula/derivatives.py.
 
 // clang-format off
 ANY_OP(add, a + b)

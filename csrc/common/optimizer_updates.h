@@ -1,6 +1,7 @@
-// An optimizer's update is two launches. The first, with one thread for each parameter, advances
-// its step count and works out a Rule: the coefficients of this step, in double precision. The
-// second applies that rule to every element, and only moves memory.
+// Adam's and SGD's updates, for both devices. An update is two launches. The first has one thread
+// for each parameter, which advances the step count and works out a Rule: the coefficients of this
+// step, computed in double precision. The second applies that rule to every element, and so has
+// little to do but move memory.
 #pragma once
 #include "common/tensor_list.h"
 
@@ -11,7 +12,7 @@
 #endif
 
 constexpr int kMaxStates = 3;
-constexpr int kRuleWords = 10;  // of workspace for each rule
+constexpr int kRuleWords = 10;  // the 8-byte words of workspace that each rule gets
 
 struct RuleParams {
   void* rules;
@@ -22,17 +23,17 @@ struct RuleParams {
   Scalar settings[3];  // Adam: beta1, beta2 and eps. SGD: momentum and dampening.
   i64 variant;         // Adam: decoupled decay. SGD: Nesterov momentum.
   i64 maximize;
-  const void* factor;  // of the gradients, in the compute type; null for 1
-  const bool* skip;    // may be null
+  const void* factor;  // multiplies the gradients; in the compute type, or null for 1
+  const bool* skip;    // if it points to true, nothing is updated; may be null
   Fault fault;
   float* steps[kMaxTensors];  // null where the rule counts no steps
 };
 
-// What goes with one parameter, each laid out as it is.
+// The tensors that go with one parameter. Each has the parameter's layout.
 struct UpdateOperands {
   const void* grad;
   void* states[kMaxStates];
-  void* shadow;  // receives the new value in 16 bits; may be null
+  void* shadow;  // a 16-bit copy of the parameter, which gets the new value too; may be null
   i64 shadow_dtype;
 };
 
@@ -98,7 +99,8 @@ template <template <class> class Rule, class T>
 MF_INLINE void prepare_rule(const RuleParams& p, int tensor) {
   static_assert(sizeof(Rule<T>) <= 8 * kRuleWords);
   Rule<T> rule{};
-  // After a bad index the gradients are wrong, and the host has not heard of it yet.
+  // After a kernel has reported a bad index the gradients are wrong, but the host may not have
+  // raised the error yet. The update must then change nothing.
   rule.active = !p.fault.word->site && !(p.skip && *p.skip);
   if (rule.active) {
     const T factor = p.factor ? *static_cast<const T*>(p.factor) : 1;

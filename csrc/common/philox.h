@@ -27,6 +27,6 @@ MF_INLINE RandomBlock philox(u64 key, u64 block) {
   return {{a, b, c, d}};
 }
 
-// In [0, 1). Element i of a random tensor comes from word i % 4 of block i / 4, and dropout keeps
-// the elements for which this is at least p.
+// Turns a word into a float in [0, 1). Element i of a random tensor comes from word i % 4 of block
+// i / 4, and dropout keeps the elements for which this float is at least p.
 MF_INLINE float uniform_of(u32 word) { return float(int(word >> 8)) * 0x1p-24f; }

@@ -1,5 +1,6 @@
-// Reduces the middle axis of [outer, length, inner]. A long axis is cut into pieces of `chunk`
-// elements, and the contiguous result is then [outer, pieces, inner], for a second launch.
+// The parameters and operators of reductions. A kernel reduces the middle axis of [outer, length,
+// inner]. A long axis is cut into pieces of `chunk` elements. The contiguous result is then [outer,
+// pieces, inner], which a second launch reduces again.
 #pragma once
 #include "common/math.h"
 
@@ -35,7 +36,7 @@ MF_INLINE T highest() {
   }
 }
 
-// Where a running maximum starts. Being finite, it never leads to -inf minus -inf.
+// The start value of a running maximum. It is finite, so that a softmax never computes -inf - -inf.
 template <class T>
 MF_INLINE T lowest_finite() {
   return is_same<T, double> ? T(-1.7976931348623157e308) : T(-3.40282347e38f);
@@ -62,11 +63,11 @@ MF_INLINE T lowest_finite() {
 MF_REDUCER(ReduceSum, 0, a + b)
 MF_REDUCER(ReduceProd, 1, a* b)
 MF_REDUCER(ReduceMax, lowest<T>(), math::maximum(a, b))
-// The maximum to subtract in a softmax. It passes over NaNs, which the exponentials then show.
+// The maximum that a softmax subtracts. It may ignore NaNs, since they reach the result via exp.
 MF_REDUCER(ReducePeak, lowest_finite<T>(), fmax(a, b))
 MF_REDUCER(ReduceMin, highest<T>(), math::minimum(a, b))
 
-// Whether `a` is the extreme that Reducer found: a NaN counts, since the extreme keeps NaNs.
+// Whether `a` is the maximum or minimum that was found. If any element is NaN, so is the extreme.
 template <class T>
 MF_INLINE bool is_extreme(T a, T extreme) {
   return a == extreme || a != a;

@@ -1,7 +1,10 @@
-// Rotary embedding on a logical [B, M, H, K]. The first `planes * width` channels of a head turn.
+// The parameters of rotary embedding, on a logical [B, M, H, K] tensor: batch, token, head and
+// channel. The first `planes * width` channels of a head are rotated in pairs, and the rest are
+// copied. A plane is a group of `width` channels that has its own position for each token.
 //
-// Both directions compute y[c] = x[c] cos[c] + x[partner of c] cross[c]. Forwards, cross is the
-// channel's sine, negated if it leads its pair. The transpose swaps the two crosses of each pair.
+// Both directions compute y[c] = x[c] cos[c] + x[partner of c] cross[c]. In the forward pass, cross
+// is the channel's sine, negated for the first channel of a pair. The backward pass is the
+// transpose, which swaps the two crosses of each pair.
 #pragma once
 #include "common/types.h"
 
@@ -23,15 +26,16 @@ struct RotaryParams {
   i64 width;
   i64 has_tables;
   i64 table_rows;
-  i64 is_interval;  // neighbours pair up, and not the halves of a plane
+  i64 is_interval;  // true pairs neighbouring channels; false pairs the two halves of a plane
   i64 is_transposed;
   Fault fault;
 };
 
-// Angles are counted in whole turns and in double, where dropping the whole part loses nothing.
+// Angles are counted in turns and in double, so that whole turns can be dropped with no error.
 constexpr double kRadiansPerTurn = 6.283185307179586;
 
-// Finds a token's position in one plane. False, once reported, if the tables do not reach it.
+// Finds a token's position in one plane. Reports a fault and returns false if the position lies
+// outside the tables.
 MF_INLINE bool find_position(const RotaryParams& p, i64 b, i64 plane, i64 m, i64& position) {
   const RotaryOperand& ids = p.positions;
   position = m;

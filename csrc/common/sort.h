@@ -1,5 +1,5 @@
-// A stable sort of each row, of which only the first `keep` entries are wanted. Elements of every
-// dtype become integer keys, so that only reading them depends on their type.
+// The parameters of a stable sort of each row, which keeps only the first `keep` entries. Elements
+// of every dtype are turned into integer keys, so only the code that reads them needs their type.
 #pragma once
 #include "common/reduce.h"
 
@@ -13,7 +13,7 @@ struct SortParams {
   i64 keep;
   i64* keys;
   i64* origins;  // the position in its row that each key came from
-  // On a GPU, a launch sorts runs of `span` elements, or merges those of the launch before.
+  // On a GPU, a launch makes sorted runs of `span` elements, by sorting or by merging earlier runs.
   i64 span;
   const i64* run_keys;
   const i64* run_origins;

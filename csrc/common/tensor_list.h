@@ -1,5 +1,6 @@
-// Many dense tensors of one dtype as one launch. They are cut into chunks, numbered through the
-// whole list, and a CUDA block or a CPU task takes one chunk. See primitives/tensor_list.py.
+// Lets one launch process many dense tensors of one dtype, as optimizers and gradient clipping do.
+// The tensors are cut into chunks, which are numbered through the whole list, and a CUDA block or a
+// CPU task takes one chunk. See miniflow/primitives/tensor_list.py.
 #pragma once
 #include "common/math.h"
 
@@ -9,7 +10,7 @@ struct TensorSpan {
   void* data;
   i64 count;
   i64 first_chunk;
-  i64 aligned;  // so is every tensor that is walked beside it
+  i64 aligned;  // whether this tensor, and all that are processed with it, are 16-byte aligned
 };
 
 struct TensorList {

@@ -1,8 +1,8 @@
 // Element types and the building blocks of parameter structs, for both devices.
 //
 // A kernel takes one struct. Python reads that struct's declaration from these sources
-// (miniflow/runtime/params.py), so every field is 8 bytes wide: a pointer, i64, double, another
-// such struct, or an array of them. Declare one field a line.
+// (miniflow/runtime/params.py), so every field must be made of 8-byte words: a pointer, an i64, a
+// double, another such struct, or an array of them. Declare one field a line.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -26,7 +26,7 @@ struct f16 {
   u16 bits;
 };
 
-// In the order of miniflow/base/dtype.py.
+// In the order of miniflow/base/dtypes.py.
 enum DType : i64 { kBool, kUInt8, kInt8, kInt16, kInt32, kInt64, kF16, kBF16, kF32, kF64 };
 
 template <class A, class B>
@@ -42,7 +42,7 @@ MF_INLINE To bit_cast(From from) {
   return to;
 }
 
-// The type that arithmetic on stored elements of type T is done in.
+// The compute type of T: the type in which arithmetic on stored elements of type T is done.
 template <class T>
 struct ComputeType {
   using type = i64;
@@ -62,7 +62,8 @@ struct ComputeType<f16> : ComputeType<float> {};
 template <class T>
 using Compute = typename ComputeType<T>::type;
 
-// A Python number: the value itself in eager mode, or its address when a graph refreshes it.
+// A Python number. `word` is the value itself in eager mode, or the value's address when a graph
+// sends a new value with each replay.
 struct Scalar {
   i64 word;
   i64 is_address;
@@ -71,10 +72,10 @@ struct Scalar {
 MF_INLINE i64 integer_of(const Scalar& s) { return s.is_address ? *(const i64*)s.word : s.word; }
 MF_INLINE double real_of(const Scalar& s) { return bit_cast<double>(integer_of(s)); }
 
-// Where a kernel leaves a complaint about its data, for Python to raise. A trap would kill the
-// process or the CUDA context.
+// The place where a kernel records an error in its data, such as a bad index, for Python to raise.
+// A trap would kill the process or the CUDA context.
 struct ErrorWord {
-  i64 site;  // zero while all is well
+  i64 site;  // which check failed; zero while all is well
   i64 value;
 };
 
@@ -83,7 +84,8 @@ struct Fault {
   i64 site;
 };
 
-// The caller must then skip the access that `value` would have caused.
+// Records an error, unless one is recorded already. The caller must then skip the access that
+// `value` would have caused.
 MF_INLINE void report(const Fault& fault, i64 value) {
 #ifdef __CUDACC_RTC__
   const bool first = atomicCAS((u64*)&fault.word->site, 0, fault.site) == 0;

@@ -1,16 +1,17 @@
+// The CPU's caching allocator. A request is rounded up to a size class, and a freed block goes on
+// that class's free list instead of back to the system.
 #include "cpu/allocator.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdlib>
+
+#include "cpu/system.h"
 
 namespace allocator {
 namespace {
 
 constexpr size_t kSmallest = 64, kHugePage = 2 << 20, kAlwaysCached = 64 << 20;
 
-// Eight sizes to each doubling, so a block wastes at most an eighth.
+// There are eight size classes between powers of two, so a block wastes at most an eighth.
 struct SizeClass {
   explicit SizeClass(size_t wanted) {
     const size_t last = std::max(wanted, kSmallest) - 1;
@@ -26,12 +27,9 @@ void* free_lists[8 * 64];  // a free block's first word points to the next
 size_t live = 0, peak = 0, cached = 0;
 
 void* from_system(size_t bytes) {
-  void* block = nullptr;
   const bool huge = bytes >= 2 * kHugePage;
-  if (posix_memalign(&block, huge ? kHugePage : kSmallest, bytes)) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
-#endif
+  void* block = os::allocate_aligned(bytes, huge ? kHugePage : kSmallest);
+  if (block && huge) os::prefer_huge_pages(block, bytes);
   return block;
 }
 
@@ -49,7 +47,8 @@ void* allocate(size_t wanted) {
     free_lists[size.index] = *static_cast<void**>(block);
     cached -= size.bytes;
   } else {
-    if (cached > 2 * peak + kAlwaysCached) empty_cache();  // sizes keep changing: stop hoarding
+    // If the sizes keep changing, cached blocks pile up unused, so give them back.
+    if (cached > 2 * peak + kAlwaysCached) empty_cache();
     if (!(block = from_system(size.bytes))) {
       empty_cache();
       if (!(block = from_system(size.bytes))) return nullptr;
@@ -62,7 +61,7 @@ void* allocate(size_t wanted) {
 void release(void* block, size_t wanted) {
 #ifdef __SANITIZE_ADDRESS__
   live -= wanted;
-  return std::free(block);
+  return os::free_aligned(block);
 #endif
   const SizeClass size(wanted);
   *static_cast<void**>(block) = free_lists[size.index];
@@ -75,7 +74,7 @@ void empty_cache() {
   for (void*& list : free_lists) {
     while (void* block = list) {
       list = *static_cast<void**>(block);
-      std::free(block);
+      os::free_aligned(block);
     }
   }
   cached = 0;

@@ -1,4 +1,5 @@
-// A caching allocator: fresh pages cost more than most kernels. The GIL guards it.
+// A caching allocator, because faulting in fresh pages costs more than most kernels do. It has no
+// lock of its own: callers must hold the GIL.
 #pragma once
 #include <cstddef>
 

@@ -1,8 +1,10 @@
-// What attention's two directions share: a tile of scores, for a block of keys and one of queries.
+// The code that attention's forward and backward passes share on the CPU. Neither pass stores the
+// whole matrix of scores. Each takes a block of queries, and moves a Tile of scores along the keys,
+// skipping the keys that are hidden.
 //
-// Tiles are transposed: a row is a key, and the queries lie along the vectors. The softmax then
-// runs down columns and never sums across lanes, and keys and values are read one number at a
-// time, so that they need no transposing and may have any size.
+// Tiles are transposed: a row is a key, and a vector's lanes are queries. The softmax then runs
+// down columns and never sums across lanes. Keys and values are read one number at a time, so they
+// need no transposing and may have any size.
 #pragma once
 #include "common/attention.h"
 #include "cpu/microkernel.h"
@@ -11,16 +13,17 @@ namespace MF_ISA::tiles {
 
 using namespace matrix;
 
-// Tiles begin at multiples of the side of a square of dropout's bits.
+// Tiles begin at multiples of kSquare, because dropout draws its bits for squares of that side.
 constexpr i64 kSquare = 16, kMaxTileQueries = kMaskBlock, kTileKeys = 128;
-constexpr i64 kMaxColumns = 256;  // MAX_HEAD_SIZE in miniflow/primitives/attention/problem.py
+constexpr i64 kMaxColumns = 256;  // the limit of widest_head in primitives/attention/problem.py
 
 template <class T>
 constexpr T kHidden = -INFINITY;
 
 enum Shelf { kTileShelf, kKeysShelf, kGradientsShelf };
 
-// A causal mask wastes half of each tile on the diagonal, so short sequences get narrower ones.
+// The number of queries in a tile. A causal mask wastes half of each tile on the diagonal, so short
+// sequences get narrower tiles.
 inline i64 tile_width(const AttentionParams& p) {
   const bool narrow = p.queries <= 32 || (p.mask_type != kNoMask && p.keys <= 512);
   return narrow ? 32 : kMaxTileQueries;
@@ -34,8 +37,9 @@ void for_each_task(const AttentionParams& p, i64 tasks, const Body& body) {
   for (i64 task = 0; task < tasks; ++task) body(task);
 }
 
-// exp(x) for x <= 0, in half the instructions of math::exp. Weights below 2^-100 count for nothing
-// beside the largest, which is 1; they become zero, or their products would be slow subnormals.
+// Computes exp(x) for x <= 0, in half the instructions of math::exp. The largest weight is 1, so
+// weights below 2^-100 are negligible. They become zero, since their products would otherwise be
+// subnormals, which are slow.
 MF_INLINE Vector<float> weight_of(Vector<float> x) {
   using Bits = Vector<u32>;
   constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127;
@@ -54,7 +58,7 @@ MF_INLINE Vector<double> weight_of(Vector<double> x) {
   return x;
 }
 
-// Multiplies `count` numbers, in whole vectors, by `factor`. Says whether they are all finite.
+// Multiplies `count` numbers, in whole vectors, by `factor`. Returns whether all are finite.
 template <class T>
 bool rescale(T* x, i64 count, T factor) {
   using Bits = Vector<u32>;
@@ -111,21 +115,21 @@ struct Head {
   u8 kind_at(i64 query, i64 key) const {
     return p.mask.kinds ? p.mask.kinds[block_at(p.mask, batch, head, query, key)] : u8(kSomeSeen);
   }
-  // A word for each key from this one to the end of its block, with a bit for each query.
+  // The mask's bits: a word for each key from `key` to its block's end, with a bit for each query.
   const u64* bits_at(i64 query, i64 key) const {
     const i64 block = block_at(p.mask, batch, head, query, key);
     return static_cast<const u64*>(p.mask.bits) + block * kMaskBlock + key % kMaskBlock;
   }
 };
 
-// `unit` numbers the key heads of all sequences. This is the first query head that it serves.
+// A unit is one key head of one sequence. Returns the first query head that uses this key head.
 inline Head leader_of(const AttentionParams& p, i64 unit) {
   const i64 batch = unit / p.key_heads;
   return {p, sequence_of(p, batch), batch, unit % p.key_heads * (p.heads / p.key_heads)};
 }
 
-// A head's rows are short and far apart, which the hardware does not foresee, and in a short
-// sequence the wait for them shows. So a task's products fetch the rows of the next task.
+// Prefetches the next task's rows during this task's matrix products. A head's rows are short and
+// far apart, so the hardware does not prefetch them, and in a short sequence the wait shows.
 class NextTask {
  public:
   NextTask(const AttentionParams& p, i64 unit)
@@ -134,7 +138,7 @@ class NextTask {
     fetch_queries(p.q, p.out);
   }
 
-  // Each takes a tensor with the keys' columns, and one with the values'.
+  // Each of these queues two tensors: one of head_size columns, and one of value_size columns.
   void fetch_keys(const AttentionTensor& k, const AttentionTensor& v) {
     fetch(head_.key_rows(k), head_.key_rows(v), head_.sequence.keys);
   }
@@ -149,7 +153,7 @@ class NextTask {
 
  private:
   void fetch(const Stored& first, const Stored& second, i64 rows) {
-    if (rows > 512) return;  // they would leave the cache again before their turn
+    if (rows > 512) return;  // so many rows would be evicted again before they are used
     pairs_[count_][0] = {first, rows, head_.p.head_size};
     pairs_[count_++][1] = {second, rows, head_.p.value_size};
   }
@@ -159,7 +163,7 @@ class NextTask {
   int count_ = 0, done_ = 0;
 };
 
-// Caps scores, and notes the slopes if there is a place for them.
+// Replaces each score by cap tanh(score / cap). If `slopes` is given, it gets the derivatives.
 template <class T>
 void apply_cap(T* scores, i64 count, T cap, T* slopes = nullptr) {
   const T inverse = 1 / cap;
@@ -173,8 +177,8 @@ MF_INLINE u64 bits_before(i64 count) {
   return count <= 0 ? 0 : count >= 64 ? ~0ull : (1ull << count) - 1;
 }
 
-// A key head's first `count` keys, times the scale, and its values, copied into dense rows. In
-// place they would often lie a power of two apart, and crowd into a few of the cache's sets.
+// A copy in dense rows of a key head's first `count` keys, times the scale, and of their values.
+// The original rows often lie a power of two apart, and would crowd into a few of the cache's sets.
 template <class T>
 struct KeysAndValues {
   Block<T> keys, values;
@@ -192,6 +196,7 @@ struct KeysAndValues {
   }
 };
 
+// The scores of a block of queries against a run of keys. Call `advance` to reach each run in turn.
 template <class T>
 struct Tile {
   const Head& head;
@@ -199,10 +204,10 @@ struct Tile {
   NextTask* next_task;  // may be null
   i64 first_query, queries;
   i64 first_key = head.first_seen_by(first_query) / kSquare * kSquare, keys = 0;
-  i64 count = 0;  // of the tiles so far, this one included
+  i64 count = 0;  // how many runs of keys have been visited, this one included
   u8 kind = 0;
 
-  // Moves on to the next run of keys that any of the queries may see.
+  // Moves to the next run of keys that any of the queries may see. Returns false if none is left.
   bool advance() {
     const i64 end = head.keys_seen_by(first_query + queries - 1);
     first_key += keys, keys = 0, kind = 0;
@@ -243,7 +248,8 @@ struct Tile {
     matrix::multiply(product, rows, columns, depth);
   }
 
-  // scores(key, query), or kHidden. `q` is transposed, and `spare` has room for two tiles.
+  // Writes scores(key, query), with kHidden where the key is hidden from the query. `q` is
+  // transposed, and `spare` must have room for two tiles.
   void score(Block<T> scores, Block<T> q, T* spare, T* slopes = nullptr) const {
     multiply({scores, packed.keys.from(first_key, 0), q}, keys, queries, head.p.head_size);
     if (const T cap = real_of(head.p.cap)) {
@@ -287,7 +293,7 @@ struct Tile {
     }
   }
 
-  // factors(key, query): what dropout multiplies each weight by.
+  // Writes factors(key, query), which dropout multiplies each weight by.
   void draw_dropout(Block<T> factors) const {
     for (i64 j = 0; j < keys; j += kSquare) {
       for (i64 i = 0; i < queries; i += kSquare) {
@@ -324,15 +330,15 @@ struct Tile {
     }
   }
 
-  // sums(column, query) += the sum over this tile's keys of x(key, column) weights(key, query),
-  // where x is the packed keys or values. The first tile stores rather than adds.
+  // Adds to sums(column, query) the sum over this tile's keys of x(key, column) weights(key,
+  // query), where x is the packed keys or values. The first tile overwrites the sums instead.
   void add_weighted(Block<T> sums, Block<T> x, i64 columns, Block<T> weights) const {
     x = x.from(first_key, 0);
     if (packed.finite) {
       const Block<T> addend = count > 1 ? sums : Block<T>{};
       return multiply({sums, x.transposed(), weights, addend}, columns, queries, keys);
     }
-    // A weight of zero does not keep out a NaN or an infinity, so hidden keys must be skipped.
+    // Zero times NaN or infinity is NaN, so this slow path must skip the hidden keys one by one.
     if (count == 1) std::fill(sums.row(0), sums.row(columns), 0);
     for (i64 j = 0; j < keys; ++j) {
       for (i64 i = 0; i < queries; ++i) {

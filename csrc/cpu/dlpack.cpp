@@ -1,5 +1,6 @@
-// Makes and takes DLPack capsules. This is C++ because a deleter may be called from any thread,
-// without the GIL, and while an exception is being raised.
+// Exports and imports DLPack capsules, by which libraries share tensors without copying. This is
+// C++ because a deleter may be called from any thread, without the GIL, and while an exception is
+// being raised.
 #include "cpu/dlpack.h"
 
 #include <cstdint>
@@ -54,7 +55,8 @@ void delete_exported(Managed* managed) {
   delete exported;
 }
 
-// A consumer renames the capsule that it takes, and then calls the deleter itself.
+// Frees a capsule's tensor if no one took it. A consumer renames the capsule that it takes, and
+// later calls the deleter itself.
 template <class Managed>
 void destroy_capsule(PyObject* capsule) {
   if (!PyCapsule_IsValid(capsule, Managed::kName)) return;

@@ -1,17 +1,21 @@
-// What every CPU kernel file starts from. Each file is compiled once per instruction set, with
-// MF_ISA naming the set; keep its contents in an unnamed namespace, and shared headers in
-// `namespace MF_ISA`, so that the copies stay apart.
+// The header that every CPU kernel includes: exporting a kernel, parallel loops, dispatch on dtype,
+// and reading rows of any dtype.
+//
+// Each kernel file is compiled once per instruction set, with MF_ISA naming the set. So that the
+// copies do not clash when linked, keep a file's contents in an unnamed namespace, and those of a
+// shared header in `namespace MF_ISA`.
 #pragma once
 #include <algorithm>
 
 #include "common/convert.h"
 #include "common/math.h"
 #include "cpu/pool.h"
+#include "cpu/system.h"
 
 #define MF_JOIN_(a, b) miniflow_##a##_##b
 #define MF_JOIN(a, b) MF_JOIN_(a, b)
 // Python finds a kernel by its exported name, so there is no list of kernels to keep.
-#define MF_EXPORT(name) extern "C" __attribute__((visibility("default"))) void MF_JOIN(MF_ISA, name)
+#define MF_EXPORT(name) extern "C" MF_VISIBLE void MF_JOIN(MF_ISA, name)
 
 namespace MF_ISA {
 
@@ -28,7 +32,8 @@ void parallel_tasks(i64 tasks, const Body& body) {
   pool::run(tasks, [](const void* f, i64 task) { (*static_cast<const Body*>(f))(task); }, &body);
 }
 
-// Calls body(begin, end) on pieces of [0, count), each item of which touches about `cost` elements.
+// Calls body(begin, end) in parallel on pieces of [0, count). `cost` is roughly the number of
+// elements that one item touches, and decides how many tasks are worth starting.
 template <class Body>
 void parallel_for(i64 count, i64 cost, const Body& body) {
   constexpr i64 kElementsPerTask = 8192;  // below this, handing work over costs more than doing it
@@ -76,14 +81,15 @@ constexpr i64 dtype_of = is_same<T, float>    ? kF32
                          : is_same<T, double> ? kF64
                                               : kInt64;
 
-// Rows of any dtype and stride, seen as dense rows of T: float, double or i64. With these a kernel
-// is written for its compute type alone. `first` and `stride` count elements. See kernels/rows.cpp.
+// These convert between a row of any dtype and stride, and a dense row of T (float, double or i64).
+// A kernel then needs an instance only for each compute type. `first` and `stride` count elements.
+// Both functions are defined in kernels/rows.cpp.
 template <class T>
 void gather_row(T* row, const void* data, i64 dtype, i64 first, i64 count, i64 stride = 1);
 template <class T>
 void scatter_row(const T* row, void* data, i64 dtype, i64 first, i64 count, i64 stride = 1);
 
-// The row itself where it already is dense T, else its copy in `spare`.
+// Returns the row itself if it already is dense and of type T, and otherwise a copy in `spare`.
 template <class T>
 const T* read_row(T* spare, const void* data, i64 dtype, i64 first, i64 count, i64 stride = 1) {
   if (dtype == dtype_of<T> && stride == 1) return static_cast<const T*>(data) + first;
@@ -91,7 +97,7 @@ const T* read_row(T* spare, const void* data, i64 dtype, i64 first, i64 count, i
   return spare;
 }
 
-// Has fill(T* row) compute a row, in place where that is possible and through `spare` otherwise.
+// Calls fill(T* row) to compute a row: in place if possible, or else in `spare`, to be copied out.
 template <class T, class Fill>
 void write_row(T* spare, void* data, i64 dtype, i64 first, i64 count, i64 stride,
                const Fill& fill) {

@@ -1,4 +1,5 @@
-// Blocks of matrices, and the copies that bring any dtype and strides into the kernels' form.
+// Two views of a matrix, and the copies between them. `Stored` is a tensor's memory, in any dtype
+// and strides, and `Block` is what the micro-kernel reads. `pack` and `unpack` convert.
 #pragma once
 #include "cpu/vectors.h"
 
@@ -6,7 +7,7 @@ namespace MF_ISA::matrix {
 
 using namespace simd;
 
-// Elements of the compute type, with strides in elements. Sizes travel beside it.
+// A matrix of elements of type T, with strides in elements. Its sizes are passed separately.
 template <class T>
 struct Block {
   T* data = nullptr;
@@ -21,7 +22,7 @@ struct Block {
   Block transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// Elements of a tensor, in whatever dtype it has.
+// A matrix within a tensor, whose dtype is known only at run time.
 struct Stored {
   void* data;
   i64 dtype;
@@ -48,7 +49,7 @@ T* scratch(i64 count, int shelf) {
   return static_cast<T*>(pool::scratch(count * sizeof(T), shelf));
 }
 
-// Calls body with x as a block of its own type, which must compute as T. int8 computes as float.
+// Calls body with x as a Block of its stored type, whose compute type must be T (float for int8).
 template <class T, class Body>
 void with_elements(const Stored& x, const Body& body) {
   if constexpr (is_same<T, float>) {

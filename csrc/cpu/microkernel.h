@@ -1,4 +1,8 @@
-// The innermost loops of every matrix product on the CPU, attention's included.
+// The innermost loops of every matrix product on the CPU, including attention's and convolution's.
+//
+// `multiply` cuts the result into tiles of a few rows and vectors, whose sums stay in registers. At
+// each step along the depth (the shared axis k), a tile loads one row of b, and adds it to each row
+// of sums, multiplied by one value of a. `dot_rows` serves products with very few rows.
 #pragma once
 #include <array>
 
@@ -6,20 +10,22 @@
 
 namespace MF_ISA::matrix {
 
-// A tile of sums fills three quarters of the registers; the rest hold a row of b and a value of a.
-constexpr i64 kTileRows = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr i64 kTileVectors = 4;
+// A tile's sums fill three quarters of the registers. The rest hold a row of b and a value of a.
+// NEON has 32 registers like AVX-512, but with six rows GCC and Clang spill some sums to memory.
+#if defined(__AVX512F__)
+constexpr i64 kTileRows = 6, kTileVectors = 4;
+#elif defined(__aarch64__)
+constexpr i64 kTileRows = 5, kTileVectors = 4;
 #else
-constexpr i64 kTileVectors = 2;
+constexpr i64 kTileRows = 6, kTileVectors = 2;
 #endif
 template <class T>
 constexpr i64 kTileColumns = kTileVectors * kLanes<T>;
 
 constexpr int kLineBytes = 64;
 
-// Asks for a block that will be needed next, a cache line at a time. Spread through the arithmetic
-// like this the waits for memory cost nothing; in one burst they would stall the core.
+// Prefetches a block that will be needed next, one cache line per call of `step`. Prefetches that
+// are spread through the arithmetic cost nothing, whereas one burst of them would stall the core.
 struct Lookahead {
   const char* row = nullptr;
   i64 rows = 0, row_bytes = 0, stride = 0, done = 0;
@@ -41,18 +47,19 @@ struct Lookahead {
   }
 };
 
-// c = a b + bias + addend. Values of a are read one by one, so it may have any strides; the others
-// have dense rows of whole vectors. The fields after b are optional, and addend may be c.
+// c = a b + bias + addend. Values of a are read one by one, so a may have any strides. The other
+// matrices have dense rows of whole vectors. The fields after b are optional, and addend may be c.
 template <class T>
 struct Product {
   Block<T> c, a, b;
   Block<T> addend = {};
   const T* bias = nullptr;
-  i64 panel_stride = 1;             // column j of b, where a tile starts, lies j times this far on
-  Lookahead* lookaheads = nullptr;  // two, where the operands are too large to stay in the cache
+  // The tile at column j starts at element j * panel_stride of b. If b is packed, it is the depth.
+  i64 panel_stride = 1;
+  Lookahead* lookaheads = nullptr;  // null, or two if the operands are too large to stay in cache
 };
 
-// Adds the products at `count` depths to a tile's sums, and moves a and b on.
+// Adds `count` steps of depth to a tile's sums, and moves a and b on.
 template <class T, int kRows, int kVectors>
 MF_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], Block<T>& a, Block<T>& b, i64 count) {
 #pragma GCC unroll 4
@@ -69,8 +76,8 @@ MF_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], Block<T>& a, Block
   }
 }
 
-// The tile whose corner is c(i, j). Each sum is formed in order of depth, whatever the tile's
-// shape, so how a product is cut into tiles or shared among threads never changes a bit.
+// Computes the tile whose corner is c(i, j). Each sum is formed in order of depth, whatever the
+// tile's shape, so the result is bitwise the same however the product is tiled or threaded.
 template <class T, int kRows, int kVectors>
 MF_INLINE void multiply_tile(const Product<T>& p, i64 i, i64 j, i64 depth) {
   Vector<T> sums[kRows][kVectors] = {};
@@ -114,7 +121,7 @@ struct Span {
   i64 begin, end;
 };
 
-// A rectangle of equal tiles, row by row: a few rows of a stay in the L1 cache while b streams by.
+// Computes a rectangle of equal tiles, row by row, so a few rows of a stay in the L1 cache.
 template <class T, int kRows, int kVectors>
 void multiply_tiles(const Product<T>& p, Span rows, Span columns, i64 depth) {
   for (i64 i = rows.begin; i < rows.end; i += kRows) {
@@ -129,7 +136,8 @@ constexpr auto tile_kernels(std::integer_sequence<int, kShape...>) {
   return std::array{&multiply_tiles<T, kShape / kTileVectors + 1, kShape % kTileVectors + 1>...};
 }
 
-// The whole product: full tiles, then smaller ones at the edges. `columns` counts as whole vectors.
+// Computes the whole product: full tiles, then smaller ones at the edges. `columns` is rounded up
+// to whole vectors.
 template <class T>
 void multiply(const Product<T>& p, i64 rows, i64 columns, i64 depth) {
   static constexpr auto kernels =
@@ -150,8 +158,8 @@ void multiply(const Product<T>& p, i64 rows, i64 columns, i64 depth) {
 extern template void multiply(const Product<float>&, i64, i64, i64);
 extern template void multiply(const Product<double>&, i64, i64, i64);
 
-// c(i, j) = the dot product of rows a[i] and b[j], which are dense. Nothing is packed: with so few
-// rows in a, the time goes into reading b, and this reads it once, several rows abreast.
+// c(i, j) = the dot product of the dense rows a[i] and b[j]. With so few rows in a, the time goes
+// into reading b. So b is not packed but read once, kAbreast rows at the same time.
 template <int kRows, int kAbreast, class T, class Element>
 void dot_tile(Block<T> c, Block<T> a, Block<Element> b, i64 depth) {
   Vector<T> sums[kRows][kAbreast] = {};
@@ -182,8 +190,8 @@ void dot_rows(Block<T> c, Block<T> a, Block<Element> b, i64 rows, i64 columns, i
     if (rows < kRows) return dot_rows<T, Element, kRows - 1>(c, a, b, rows, columns, depth);
   }
   constexpr int kAbreast = kRows * 4 <= kTileRows * kTileVectors ? 4 : 2;
-  // Rows that are read abreast lie far apart, so that each is part of one long run through memory.
-  // The hardware then fetches them at twice the rate of neighbouring rows.
+  // The rows of b that are read together are chosen far apart, so that each belongs to one long run
+  // through memory. The hardware then fetches them at twice the rate of neighbouring rows.
   const i64 gap = columns / kAbreast;
   for (i64 j = 0; j < gap; ++j) {
     const Block<T> results{&c(0, j), c.row_stride, gap};

@@ -1,7 +1,8 @@
-// The Python module: host storage, and the loop that runs a plan's steps. See _native.pyi.
+// The Python extension module, `_native`. It allocates host storage, runs a plan's encoded steps
+// without the GIL, and fills the parameter structs of CUDA launches. Its functions are documented
+// in miniflow/runtime/_native.pyi.
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
-#include <dlfcn.h>
 #include <structmember.h>
 
 #include <new>
@@ -10,6 +11,7 @@
 #include "cpu/allocator.h"
 #include "cpu/dlpack.h"
 #include "cpu/pool.h"
+#include "cpu/system.h"
 
 namespace {
 
@@ -49,8 +51,9 @@ void free_storage(PyObject* object) {
   Py_DECREF(reinterpret_cast<PyObject*>(storage_type));
 }
 
-// One encoded step: this header, the parameter struct, then (word, argument) pairs that say which
-// of the call's arguments to add to which word of the struct.
+// An encoded step is this header, then the parameter struct, then the patches. A patch is a pair
+// (word, argument), which says to add that argument of the call to that word of the struct. This is
+// how a cached plan gets its tensors' addresses.
 struct StepHeader {
   void (*kernel)(const void*);
   i64 words;
@@ -130,7 +133,8 @@ PyObject* pack(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return PyLong_FromVoidPtr(kernel_arguments);
 }
 
-// Whether a dict or a list holds the very objects in a tuple, a dict's keys and values in turn.
+// Whether a list or dict holds exactly the objects in the tuple `expected`, compared by identity.
+// For a dict, the tuple alternates keys and values.
 bool holds(PyObject* container, PyObject* expected) {
   const Py_ssize_t count = PyTuple_Size(expected);
   if (PyList_Check(container)) {
@@ -150,17 +154,31 @@ bool holds(PyObject* container, PyObject* expected) {
   return true;
 }
 
-// A graph checks thousands of containers at each call, which in Python would outlast a small step.
+// Whether a dict still has the given entries, compared by identity. The list `expected` alternates
+// keys and values, and the value `absent` stands for a key that must be missing.
+bool has(PyObject* table, PyObject* expected, PyObject* absent) {
+  for (Py_ssize_t i = 0, count = PyList_Size(expected); i + 1 < count; i += 2) {
+    PyObject* value = PyDict_GetItemWithError(table, PyList_GetItem(expected, i));
+    if ((value ? value : absent) != PyList_GetItem(expected, i + 1)) return false;
+  }
+  return !PyErr_Occurred();
+}
+
+// A graph's guards check thousands of containers at each call. In Python, that would take longer
+// than a small training step.
 PyObject* first_changed(PyObject*, PyObject* args) {
-  PyObject *containers, *contents;
+  PyObject *containers, *contents, *absent;
   Py_ssize_t at;
-  if (!PyArg_ParseTuple(args, "O!O!n", &PyList_Type, &containers, &PyList_Type, &contents, &at)) {
+  if (!PyArg_ParseTuple(args, "O!O!On", &PyList_Type, &containers, &PyList_Type, &contents, &absent,
+                        &at)) {
     return nullptr;
   }
   for (const Py_ssize_t count = PyList_Size(containers); at < count; ++at) {
     PyObject *container = PyList_GetItem(containers, at), *expected = PyList_GetItem(contents, at);
     if (!container || !expected) return nullptr;
-    if (!holds(container, expected)) return PyErr_Occurred() ? nullptr : PyLong_FromSsize_t(at);
+    const bool is_same =
+        PyList_Check(expected) ? has(container, expected, absent) : holds(container, expected);
+    if (!is_same) return PyErr_Occurred() ? nullptr : PyLong_FromSsize_t(at);
   }
   Py_RETURN_NONE;
 }
@@ -168,23 +186,12 @@ PyObject* first_changed(PyObject*, PyObject* args) {
 PyObject* symbol(PyObject*, PyObject* argument) {
   const char* name = PyUnicode_AsUTF8AndSize(argument, nullptr);
   if (!name) return nullptr;
-  Dl_info self;
-  dladdr(reinterpret_cast<void*>(&symbol), &self);
-  static void* library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
-  return PyLong_FromVoidPtr(dlsym(library, name));
+  return PyLong_FromVoidPtr(os::own_symbol(name));
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    return Py_BuildValue("[sss]", "baseline", "avx2", "avx512");
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return Py_BuildValue("[ss]", "baseline", "avx2");
-  }
-#endif
-  return Py_BuildValue("[s]", "baseline");
+  const char* lists[] = {"[s]", "[ss]", "[sss]"};
+  return Py_BuildValue(lists[os::best_instruction_set()], "baseline", "avx2", "avx512");
 }
 
 PyObject* set_thread_count(PyObject*, PyObject* argument) {

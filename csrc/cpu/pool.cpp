@@ -1,30 +1,30 @@
+// The thread pool. A job is a number of tasks, which the calling thread and the workers run
+// together. Between jobs a worker spins for a short while, and then sleeps.
 #include "cpu/pool.h"
-
-#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <system_error>
 #include <thread>
 
+#include "cpu/system.h"
+
 namespace pool {
 namespace {
 
 constexpr int kMaxThreads = 256;
-// Long enough to bridge the Python between two eager ops, short enough not to burn an idle core.
+// An idle worker spins this long before it sleeps: enough to bridge the Python between two eager
+// ops, but not enough to keep an idle core busy.
 constexpr auto kSpin = std::chrono::microseconds(300);
 
 std::atomic<int> wanted_threads{1};
 
 void relax(int spins) {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
+  os::pause();
   if (spins % 256 == 255) std::this_thread::yield();  // lets a busy machine run the awaited thread
 }
 
@@ -84,7 +84,7 @@ struct Pool {
 
   void serve(int self) {
     for (u64 last = 0;;) {
-      if (self >= wanted_threads) {  // or it would go on spinning beside every job
+      if (self >= wanted_threads) {  // a surplus worker sleeps, or it would spin beside every job
         std::unique_lock lock(mutex);
         rehired.wait(lock, [&] { return self < wanted_threads; });
       }
@@ -104,16 +104,17 @@ struct Pool {
   }
 };
 
-// Never destroyed, since workers outlive main(). A forked child has no workers and starts afresh.
+// The pool is never destroyed, since workers outlive main(). A forked child has no workers, so it
+// gets a new pool.
 Pool* instance = [] {
-  pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
+  os::call_in_forked_child([] { instance = new Pool; });
   return new Pool;
 }();
 
 struct Shelf {
   void* data = nullptr;
   size_t bytes = 0;
-  ~Shelf() { std::free(data); }
+  ~Shelf() { os::free_aligned(data); }
 };
 
 }  // namespace
@@ -158,8 +159,8 @@ void* scratch(size_t bytes, int shelf) {
   thread_local Shelf shelves[kShelves];
   Shelf& mine = shelves[shelf];
   if (bytes > mine.bytes) {
-    std::free(mine.data);
-    mine.data = std::aligned_alloc(64, (bytes + 63) / 64 * 64);
+    os::free_aligned(mine.data);
+    mine.data = os::allocate_aligned((bytes + 63) / 64 * 64, 64);
     mine.bytes = mine.data ? bytes : 0;
     if (!mine.data) throw std::bad_alloc();
   }

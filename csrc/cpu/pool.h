@@ -14,7 +14,8 @@ void set_thread_count(int count);
 // depend on the task number and never on the thread. Throws std::bad_alloc if a task did.
 void run(i64 tasks, void (*body)(const void*, i64), const void* context);
 
-// 64-byte aligned memory of the calling thread, valid until it next asks for the same shelf.
+// Returns 64-byte aligned scratch memory. Each thread has kShelves separate buffers, called
+// shelves, and a buffer stays valid until that thread next asks for the same shelf.
 constexpr int kShelves = 4;
 void* scratch(size_t bytes, int shelf = 0);
 

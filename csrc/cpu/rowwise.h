@@ -1,4 +1,5 @@
-// Helpers for kernels that work row by row.
+// Helpers for CPU kernels that work row by row: scratch rows, reading and writing rows of any
+// dtype, and vectorised sums along a row.
 #pragma once
 #include "common/reduce.h"
 #include "common/rowwise.h"
@@ -22,7 +23,7 @@ const T* read(T* spare, const StridedRows& from, i64 row, i64 width) {
   return read_row(spare, from.data, from.dtype, row * from.stride, width);
 }
 
-// A vector that may be absent, in which case all its elements are `neutral`.
+// Reads a vector. If the operand is absent, returns a row filled with `neutral`.
 template <class T>
 const T* read_or(T neutral, T* spare, const StridedRows& from, i64 width) {
   if (from.data) return read(spare, from, 0, width);
@@ -30,7 +31,7 @@ const T* read_or(T neutral, T* spare, const StridedRows& from, i64 width) {
   return spare;
 }
 
-// Where to compute a row of `to`: in place if that is possible. Pass it to `commit` afterwards.
+// Where to compute a row of `to`: in place if possible, else in `spare`. Call `commit` afterwards.
 template <class T>
 T* destination(T* spare, const StridedRows& to, i64 row) {
   return to.data && to.dtype == dtype_of<T> ? static_cast<T*>(to.data) + row * to.stride : spare;
@@ -114,7 +115,7 @@ T reduce_run(const T* x, i64 count) {
   return total;
 }
 
-// Passes over NaNs, which the sum of exponentials then shows.
+// The row's maximum, for a softmax. It may ignore NaNs, since they reach the result through exp.
 template <class T>
 MF_INLINE T largest_of(const T* x, i64 width) {
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };

@@ -1,10 +1,11 @@
+// Helpers for the CPU kernels that process a list of tensors. See common/tensor_list.h.
 #pragma once
 #include "common/tensor_list.h"
 #include "cpu/kernel.h"
 
 namespace MF_ISA {
 
-constexpr i64 kListTile = 1024;  // elements that are widened at a time
+constexpr i64 kListTile = 1024;  // elements that are converted to the compute type at a time
 
 // Calls body(number, chunk) for every chunk, on all threads.
 template <class Body>
@@ -16,7 +17,7 @@ void for_each_chunk(const TensorList& list, const Body& body) {
   });
 }
 
-// A tile that is read, changed and stored again. It is the memory itself where that holds T.
+// A tile to read, change and store again. If the tensor's dtype is T, `at` points into the tensor.
 template <class T>
 struct ListTile {
   T spare[kListTile];

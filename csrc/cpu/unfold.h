@@ -1,5 +1,8 @@
-// Images seen as a matrix with a row for each channel and tap of the filter, and a column for each
-// place where the filter lands. That matrix is never stored: kernels unfold a piece at a time.
+// Unfolds images into a matrix (im2col), which turns convolution into a matrix product.
+//
+// A tap is one position within the filter, and a place is one output pixel. The matrix has a row
+// for each input channel and tap, and a column for each place. It is never stored whole: kernels
+// unfold one piece at a time.
 #pragma once
 #include <vector>
 
@@ -24,12 +27,12 @@ struct ConvolutionParams {
   i64 stride[2];
   i64 padding[2];
   i64 dilation[2];
-  i64 parts;  // of the sum over places in a weight gradient, each of which gets its own w
+  i64 parts;  // a weight gradient's sum over places is cut into so many, each with its own w
 };
 
 namespace MF_ISA::matrix {
 
-// Neighbouring elements of one channel, counted through (batch, y, x).
+// A range of places, numbered through (batch, y, x).
 struct Places {
   i64 first, count;
 
@@ -47,8 +50,8 @@ struct Places {
   }
 };
 
-// Some columns of the matrix. Where they read, and what is padding, is worked out once for all
-// rows.
+// Unfolds the columns of some places. `move_to` works out once, for all rows, where each column
+// reads and which of its taps fall in the padding.
 template <class T>
 class Unfolder {
  public:
@@ -78,7 +81,8 @@ class Unfolder {
     find_padding(1);
   }
 
-  // Writes rows into panels one tile wide: column j, where a panel starts, lies j panel_stride on.
+  // Writes rows of the matrix into panels one tile wide. The panel at column j starts at element j
+  // * panel_stride.
   void unfold(Block<T> to, i64 panel_stride, i64 group, i64 first_row, i64 rows) const {
     const i64 height = p_.w.sizes[3], width = p_.w.sizes[4], *strides = p_.x.strides;
     i64 last = 0;
@@ -114,8 +118,9 @@ class Unfolder {
     }
   }
 
-  // Padding is read like the rest, from whatever lies there, and then masked. Unless `last` is
-  // negative, that could leave the tensor, and each vector is checked against it.
+  // Padding is loaded like any other element, from whatever lies at its address, and then masked to
+  // zero. If such a load could leave the tensor, `last` is the tensor's last offset and each vector
+  // is checked against it. Otherwise `last` is negative.
   template <class Element>
   void unfold_row(T* row, i64 panel_stride, const Element* data, i64 shift, i64 tap_y, i64 tap_x,
                   i64 last) const {
@@ -146,7 +151,7 @@ class Unfolder {
   const ConvolutionParams& p_;
   i64 columns_ = 0, lowest_ = 0, highest_ = 0;
   std::vector<i64> corners_;     // by column: the offset in x that the first tap reads
-  std::vector<i64> positions_;   // the same as a y for each column, and then an x
+  std::vector<i64> positions_;   // the first tap's y for each column, then its x for each column
   std::vector<int> is_dense_;    // by vector: whether its corners are neighbours in memory
   std::vector<Lane> inside_[2];  // by axis, tap and column: all ones, or zero in the padding
 };

@@ -1,4 +1,5 @@
-// Registers as values, in the compiler's vector types: one source serves every instruction set.
+// SIMD vectors and their basic operations. They use the compiler's vector types, so that one source
+// serves every instruction set.
 #pragma once
 #include <array>
 #include <utility>
@@ -7,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
@@ -53,6 +56,10 @@ MF_INLINE Vector<float> load_widened(const Half* from) {
   const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   if constexpr (is_same<Half, f16>) return _mm256_cvtph_ps(bits);
   return Vector<float>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+#elif defined(__aarch64__)
+  const uint16x4_t bits = vld1_u16(&from->bits);
+  if constexpr (is_same<Half, f16>) return vcvt_f32_f16(vreinterpret_f16_u16(bits));
+  return vreinterpretq_f32_u32(vshll_n_u16(bits, 16));
 #else
   std::array<float, kLanes<float>> wide;
 #pragma omp simd
@@ -79,12 +86,18 @@ MF_INLINE Vector<float> load(const i8* from) {
 #elif defined(__AVX2__)
   const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+#elif defined(__aarch64__)
+  u32 four;
+  memcpy(&four, from, sizeof(four));
+  const int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(four));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 #else
   return Vector<float>{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
 #endif
 }
 
-// x y + sum. Left to itself, a compiler fuses the two steps in some loops and not in others.
+// Returns x y + sum, as one fused instruction where there is one. Left to itself, a compiler would
+// fuse the two steps in some loops and not in others, and they would round differently.
 template <class T>
 MF_INLINE Vector<T> multiply_add(Vector<T> x, Vector<T> y, Vector<T> sum) {
 #if defined(__AVX512F__)
@@ -93,6 +106,9 @@ MF_INLINE Vector<T> multiply_add(Vector<T> x, Vector<T> y, Vector<T> sum) {
 #elif defined(__AVX2__)
   if constexpr (is_same<T, float>) return _mm256_fmadd_ps(x, y, sum);
   if constexpr (is_same<T, double>) return _mm256_fmadd_pd(x, y, sum);
+#elif defined(__aarch64__)
+  if constexpr (is_same<T, float>) return vfmaq_f32(sum, x, y);
+  if constexpr (is_same<T, double>) return vfmaq_f64(sum, x, y);
 #endif
   return x * y + sum;
 }

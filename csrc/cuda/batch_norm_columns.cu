@@ -1,13 +1,13 @@
 // Batch norm with the channels last: the tensors are matrices, and each channel is a column.
 //
-// A block takes a slab of columns, N for each of blockDim.x threads, and goes down it twice: first
-// for two sums of each column, then to write the results. A tall slab is shared by several blocks,
-// each with a piece of the rows, and then the two passes are two launches.
+// A block takes a slab of columns, N for each of its blockDim.x threads, and passes over the rows
+// twice: first to take two sums of each column, then to write the results. A tall slab is shared by
+// several blocks, each with a piece of the rows, and the two passes are then two launches.
 #include "common/batch_norm.h"
 #include "cuda/rowwise.cuh"
 
-constexpr int kSlabThreads = 512;  // the most in a block, which is whole warps
-constexpr int kSlabRows = 4;       // that a thread loads at once
+constexpr int kSlabThreads = 512;  // the most in a block; a block is always whole warps
+constexpr int kSlabRows = 4;       // the rows that a thread loads at once
 
 template <class Stored, class Index, BatchNormPhase PHASE, int N>
 struct Slab {
@@ -21,7 +21,7 @@ struct Slab {
   MF_INLINE bool has(Index row) const { return row < rows && column < width; }
   MF_INLINE bool leads() const { return threadIdx.y == 0 && blockIdx.y == 0 && column < width; }
 
-  // Zeros outside the matrix, and for one that is absent.
+  // Returns zeros outside the matrix, or if `data` is null.
   MF_INLINE Row load(const void* data, Index row) const {
     Pack<Stored, N> loaded = {};
     if (data && has(row)) loaded = load_pack<Stored, N>(data, row * width + column);
@@ -83,8 +83,8 @@ struct Slab {
     add_in_warp(sums);
   }
 
-  // The first pass: add(sums, row, fetch(row)) over all the rows. While the pieces are being
-  // measured, the result covers only this block's, and is left for the second launch.
+  // The first pass, which calls add(sums, row, fetch(row)) on all the rows. In kMeasurePieces the
+  // sums cover only this block's rows, and are stored for the second launch to add up.
   template <class Fetch, class Add>
   MF_INLINE Sums column_sums(Fetch fetch, Add add) const {
     Sums sums = {};
@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(kSlabThreads) batch_norm(MF_PARAMS(BatchNormPa
   using Row = Pack<T, N>;
   const BatchNormOperands& of = p.of;
   const Slab<Stored, Index, PHASE, N> slab{of};
-  // One pass must give the variance too, which is accurate only if measured from near the mean.
-  // The median of three rows is near enough, even if one of them is an outlier.
+  // The variance comes from the same pass as the mean, which is accurate only for distances from a
+  // point near the mean. The median of three rows is near enough, even if one is an outlier.
   Row samples[3], origin;
   MF_FOR_EACH(k, 3) samples[k] = slab.load(of.x, i64(slab.rows) * (3 * k + 2) / 11);
   const Row weight = slab.vector_or(1, of.weight), bias = slab.vector_or(0, of.bias);
@@ -166,7 +166,8 @@ __global__ void __launch_bounds__(kSlabThreads) batch_norm_grad(MF_PARAMS(BatchN
   const Slab<Stored, Index, PHASE, N> slab{of};
   const Row mean = slab.statistics(kBatchMean), inv_std = slab.statistics(kBatchInvStd);
   const Row weight = slab.vector_or(1, of.weight), bias = slab.vector_or(0, of.bias);
-  const void* output = PHASE == kFinishPieces ? nullptr : of.y;  // the planner sees to that
+  // The planner gives a second launch a dy that the ReLU has already masked, so it needs no y.
+  const void* output = PHASE == kFinishPieces ? nullptr : of.y;
   struct Inputs {
     Row x, dy, y;
   };

@@ -1,14 +1,14 @@
 // Batch norm of [batch, channels, length].
 //
-// A team of threads holds a channel in registers, so one launch reads each element once. A channel
-// that is too long for that is cut into pieces: a first launch measures them, and a second combines
-// the measurements in a fixed order and writes the results.
+// A team of threads holds a whole channel in registers, so one launch reads each element once. A
+// channel that is too long for that is cut into pieces. A first launch measures each piece, and a
+// second combines the measurements in a fixed order and writes the results.
 //
 // A team is blockDim.x threads, in whole warps. Only teams of one warp share a block.
 #include "common/batch_norm.h"
 #include "cuda/rowwise.cuh"
 
-constexpr int kBatchNormLanes = 1024;  // the most in a team
+constexpr int kBatchNormLanes = 1024;  // the most threads in a team
 
 // Two sums over the team. All its threads get the same results.
 template <class T>
@@ -46,7 +46,7 @@ struct Piece {
     }
   }
 
-  // How many elements the piece number `index` of a channel has.
+  // The number of elements in a channel's piece `index`.
   MF_INLINE T size(Index index) const {
     const Index full = blockDim.x * kCount;
     return math::minimum(full, channel_size - index * full);
@@ -63,7 +63,7 @@ struct Piece {
     return column.data ? read_element<T>(column, channel) : neutral;
   }
 
-  // Zeros beyond the channel's end, and for a tensor that is absent.
+  // Loads zeros beyond the channel's end, or if `data` is null.
   MF_INLINE void load(T (&values)[kCount], const void* data) const {
     MF_FOR_EACH(pack, PACKS) {
       Pack<Stored, N> loaded = {};
@@ -83,9 +83,10 @@ struct Piece {
   }
 };
 
-// The mean of `count` values, and the sum of their squared distances from it. visit(add) calls
-// add(how many, their mean, their squared distances from that) for each of this thread's groups.
-// The distances are to a first estimate of the mean, which they also correct.
+// Returns the mean of `count` values, and the sum of their squared distances from it. The values
+// come in groups: visit(add) must call add(size, mean, sum of squared distances from that mean) for
+// each of this thread's groups. Distances are taken from a rough first mean, and their sum then
+// corrects that mean.
 template <class T, class Visit>
 MF_INLINE Pack<T, 2> moments(T count, Visit visit) {
   T total = 0, distances = 0, squares = 0;
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kBatchNormLanes) batch_norm(MF_PARAMS(BatchNor
   const BatchNormOperands& of = p.of;
   const Piece<Stored, Index, PHASE, N, PACKS> piece(of);
   if (piece.channel >= of.channels) return;
-  // Every load starts before the first sum: for small tensors the kernel's time is their latency.
+  // Start every load before the first sum, since for small tensors their latency is the main cost.
   T x[kCount], residual[kCount];
   piece.load(x, of.x);
   if (PHASE != kMeasurePieces) piece.load(residual, p.residual);
@@ -153,7 +154,8 @@ __global__ void __launch_bounds__(kBatchNormLanes)
   const Piece<Stored, Index, PHASE, N, PACKS> piece(of);
   if (piece.channel >= of.channels) return;
   T centered[kCount], g[kCount], y[kCount];
-  const void* output = PHASE == kFinishPieces ? nullptr : of.y;  // the planner sees to that
+  // The planner gives a second launch a dy that the ReLU has already masked, so it needs no y.
+  const void* output = PHASE == kFinishPieces ? nullptr : of.y;
   piece.load(centered, of.x), piece.load(g, p.dy), piece.load(y, output);
   const T weight = piece.element_or(1, of.weight), bias = piece.element_or(0, of.bias);
   const T mean = statistic<T>(of, kBatchMean, piece.channel);

@@ -1,3 +1,4 @@
+// Gathers (`take`) and scatters (`put`, `combine_runs`) on a GPU. See common/indexing.h.
 #include "common/indexing.h"
 #include "cuda/kernel.cuh"
 
@@ -11,7 +12,7 @@ MF_INLINE void for_each_pick(const IndexingParams& p, const Visit& visit) {
   }
 }
 
-// These two only move bits: Unit is an unsigned type as wide as one element, or as several.
+// `take` and `put` only move bits, so Unit is an unsigned type as wide as one element or several.
 template <class Unit, int K, class Position>
 __global__ void take(MF_PARAMS(IndexingParams) p) {
   enter_kernel();
@@ -49,10 +50,10 @@ MF_INLINE void combine_range(Pack<T, N>& total, i64 begin, i64 end, const Load& 
   }
 }
 
-// A thread takes N columns of a run. So that a frequent token does not leave one thread with
-// thousands of rows, the offsets are cut into chunks. A first launch, with TAILS, combines what
-// each chunk holds of a run that began before it; in the second, a run's owner takes those
-// partials.
+// A thread combines N columns of one run. A frequent token could leave one thread with thousands of
+// rows, so the sorted offsets are cut into chunks. A first launch, with TAILS, reduces the part of
+// a run that continues into each chunk from an earlier one. In the second launch, the thread that
+// owns the run adds in those partial results.
 template <class Reducer, class X, int N, bool TAILS>
 __global__ void combine_runs(MF_PARAMS(RunsParams) p) {
   enter_kernel();

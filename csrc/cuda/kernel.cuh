@@ -1,4 +1,5 @@
-// What every CUDA kernel file starts from. NVRTC compiles these with no toolkit headers.
+// The header that every CUDA kernel includes: the entry sequence, packed loads and stores, and
+// reductions over a warp or a block. NVRTC compiles the kernels with no toolkit headers.
 //
 // A kernel is a template that takes its parameter struct, so only the instances in use are built:
 //   template <class T> __global__ void scale(MF_PARAMS(ScaleParams) p)
@@ -15,9 +16,10 @@ constexpr u32 kAllLanes = 0xffffffff;
 template <class T>
 constexpr bool is_half = is_same<T, bf16> || is_same<T, f16>;
 
-// A kernel's first statement. On Hopper a graph may start such a kernel while the one before it
-// still runs, and this waits for that one's results. Until then `meanwhile` may prefetch, and read
-// what the graph never writes. A kernel without this call is simply not started early.
+// Call this first in a kernel. On Hopper a graph may start the kernel while the previous kernel
+// still runs (programmatic dependent launch), and this call waits for that kernel's results.
+// `meanwhile` runs before the wait, so it may only prefetch, and read what the graph never writes.
+// A kernel without this call is not started early.
 template <class Meanwhile>
 MF_INLINE void enter_kernel(Meanwhile meanwhile) {
 #if __CUDA_ARCH__ >= 900
@@ -37,7 +39,8 @@ MF_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// N elements that move in accesses of up to 16 bytes. Their address must be aligned to match.
+// A pack is N neighbouring elements, which are loaded or stored up to 16 bytes at a time. Its
+// address must be aligned to match.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
@@ -53,9 +56,12 @@ MF_INLINE void store_pack(void* data, i64 offset, const Pack<T, N>& pack) {
   *reinterpret_cast<Pack<T, N>*>(static_cast<T*>(data) + offset) = pack;
 }
 
-// Rounds two floats to a pair of bf16 or f16 in one instruction.
+// Rounds two floats to a pair of bf16 or f16 in one instruction, or on Turing in two.
 template <class T>
 MF_INLINE u32 round_pair(float low, float high) {
+#if __CUDA_ARCH__ < 800
+  return convert<T>(low).bits | u32(convert<T>(high).bits) << 16;
+#else
   u32 pair;
   if constexpr (is_same<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -63,6 +69,7 @@ MF_INLINE u32 round_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+#endif
 }
 
 template <class To, class From, int N>
@@ -108,6 +115,14 @@ MF_INLINE T warp_reduce(T value, Combine combine) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+MF_INLINE u32 warp_or(u32 bits) {
+#if __CUDA_ARCH__ < 800
+  return warp_reduce(bits, [](u32 a, u32 b) { return a | b; });
+#else
+  return __reduce_or_sync(kAllLanes, bits);
+#endif
 }
 
 // Combines over a one-dimensional block of whole warps; every thread gets the result.

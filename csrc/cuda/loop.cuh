@@ -1,8 +1,11 @@
-// The fixed part of the kernels that miniflow/primitives/formula/cuda.py writes for formulas.
+// The fixed part of the kernels that miniflow/primitives/formula/cuda.py generates for formulas.
+// The generated lines do the arithmetic, and call a Loop, named `at`, to load, store and reduce.
 //
-// A team of threads works on a row, or on a segment of one. Each thread holds a few packs of
-// neighbouring elements in registers, so a value of the formula is a small array, and an op is an
-// unrolled loop over it. A row that is too wide for that streams through in chunks.
+// A team of threads works on a row, or on a segment of a row. Each thread holds a few packs of
+// neighbouring elements in registers. A value of the formula is thus a small array in each thread,
+// and an op is an unrolled loop over that array. A row that is too wide for the registers is
+// streamed: the team goes through it one chunk at a time. common/loop.h explains groups, pieces and
+// segments.
 #pragma once
 #include "common/loop.h"
 #include "common/philox.h"
@@ -18,7 +21,8 @@
 #define INTEGER_OP ANY_OP
 #include "common/opcodes.h"
 
-// The start of a struct that ends in operands. A launch copies no more than the kernel declares.
+// A parameter struct whose last field, the operands, is cut to COUNT entries. A launch copies only
+// as many bytes as the kernel declares.
 template <class Head, int COUNT>
 struct Operands {
   Head head;
@@ -32,11 +36,11 @@ enum Access { kPacked, kBroadcast, kStrided };
 enum Packing {
   kWhole,    // a row is a whole number of packs
   kRagged,   // its last pack is cut short
-  kShifted,  // so is its first, since each row starts at another alignment
+  kShifted,  // the first and last packs are cut short, as rows start at varying alignments
   kHalves,   // a thread's packs lie half a row apart, so that it holds both ends of a pair
 };
 
-// `x` as it would be after a store as a T.
+// Rounds x to T and widens it again, as if it had been stored as a T and loaded.
 template <class T, class From>
 MF_INLINE Compute<T> rounded(From x) {
   if constexpr (is_same<T, bf16> && is_same<From, float>) {
@@ -57,7 +61,8 @@ MF_INLINE void store_past_cache(T* to, const Pack<T, N>& pack) {
   }
 }
 
-// Index is int where that is enough.
+// One thread's position in the space. A block has TEAMS teams of LANES threads, and a thread holds
+// PACKS packs of N elements. `Index` is int if every offset fits in an int, and otherwise i64.
 template <class Index, int ROW_AXES, int AXES, int N, int PACKS, int LANES, int TEAMS,
           Packing PACKING>
 struct Loop {
@@ -71,12 +76,14 @@ struct Loop {
   Team<LANES, TEAMS> team;
   Index group, piece, segment;
   Index row_in_group, along[AXES];
-  Index width;  // 0 beyond the last row, since teams that share a warp must stay in step
+  Index width;  // 0 in a team past the last row, which must still run in step with its warp
   Index shift = 0, chunk;
-  bool stores = true;           // false in a block that only repeats what another one computes
-  bool bypasses_cache = false;  // the L1, of which a kernel with much shared memory has little
+  bool stores = true;  // false in a block that only repeats what another block computes
+  // Whether stores bypass the L1 cache, which is small in a kernel that uses much shared memory.
+  bool bypasses_cache = false;
 
-  // From the end, which the kernel before wrote last and so has left in the L2 cache.
+  // For a kernel of formulas alone. Blocks start from the end of the space, which the previous
+  // kernel wrote last and so has left in the L2 cache.
   template <int COUNT>
   MF_INLINE Loop(const Operands<Space, COUNT>& params, bool has_sums)
       : p(params.head), operands(params.operands) {
@@ -91,7 +98,7 @@ struct Loop {
     row_in_group = piece * TEAMS + team.index;
   }
 
-  // Inside a product's kernel, which says where each team goes.
+  // For a matrix product's prologue or epilogue. That kernel picks each team's row with `go_to`.
   MF_INLINE Loop(const Space& space, const StridedOperand* operands, u32 thread)
       : p(space),
         operands(operands),
@@ -105,7 +112,7 @@ struct Loop {
   MF_INLINE bool has_rows() const { return row_in_group - team.index < Index(p.group_rows); }
   MF_INLINE void next_row() { row_in_group += Index(p.pieces) * TEAMS; }
 
-  // With kShifted, the packs follow the alignment of the operand `leader`.
+  // Finds the current row's coordinates. With kShifted, packs are aligned as operand `leader` is.
   MF_INLINE void enter_row(int leader) {
     const Index last = Index(p.group_rows) - 1;
     const bool exists = (!kHasRows && TEAMS == 1) || row_in_group <= last;
@@ -131,7 +138,7 @@ struct Loop {
     if constexpr (END > FIRST) coordinates[END - 1] = position;
   }
 
-  // Where a pack starts.
+  // The column at which this thread's pack starts.
   MF_INLINE Index column(int pack) const {
     if constexpr (PACKING == kHalves) {
       const Index in_half = chunk / 2 + (pack % (PACKS / 2) * LANES + team.lane) * N;
@@ -181,7 +188,7 @@ struct Loop {
     MF_INLINE auto operator[](int i) const { return packs[i / N][i % N]; }
   };
 
-  // Zeros beyond the row's ends.
+  // Loads this thread's elements of an operand, with zeros beyond the row's ends.
   template <class T, Access ACCESS>
   MF_INLINE Elements<T> load(int operand) const {
     Elements<T> loaded;
@@ -219,7 +226,7 @@ struct Loop {
     }
   }
 
-  // The row goes to the place that `index` picks, as a token's key does in a cache.
+  // Stores the row at the place that `index` picks, as when a token's key goes into a cache.
   template <class T, Access ACCESS, bool WRAPS, class Value>
   MF_INLINE void scatter(int operand, i64 index, Value value) const {
     const StridedOperand& to = operands[operand];
@@ -239,7 +246,7 @@ struct Loop {
     }
   }
 
-  // For an operand that has one element in each row.
+  // Loads an operand that has one element for each row.
   template <class T>
   MF_INLINE Compute<T> load_one(int operand) const {
     return convert<Compute<T>>(static_cast<const T*>(operands[operand].data)[row_offset(operand)]);
@@ -261,7 +268,8 @@ struct Loop {
     return number<i64>(operand) + offset<ACCESS>(operand, i / N) + i % N * step<ACCESS>(operand);
   }
 
-  // Packed positions start a block of random bits, and the compiler merges the calls that share it.
+  // With kPacked, a pack starts at a Philox block's first word. Four elements then make the same
+  // call, and the compiler merges those calls.
   template <Access ACCESS>
   MF_INLINE float uniform(int operand, i64 key, int i) const {
     if constexpr (ACCESS == kPacked && N % 4 == 0) {
@@ -280,7 +288,7 @@ struct Loop {
     return value;
   }
 
-  // `wanted` is a column of the row, or -1.
+  // Whether this thread's element i lies in the column `wanted`, which may be -1 for none.
   MF_INLINE bool is_column(int i, i64 wanted) const {
     return Index(wanted) - column(i / N) == i % N;
   }
@@ -292,7 +300,7 @@ struct Loop {
     return i / kApart % 2 ? value(i - kApart) : -value(i + kApart);
   }
 
-  // Takes this thread's elements into its running total.
+  // The first half of a reduction: combines this thread's elements into its running total.
   template <class Reducer, class T, class Value>
   MF_INLINE void fold(T& total, Value value) const {
     MF_FOR_EACH(i, kCount) {
@@ -300,7 +308,7 @@ struct Loop {
     }
   }
 
-  // Turns each thread's totals into those of the whole row.
+  // The second half: combines the totals over the team, so that each thread has the row's totals.
   template <class Reducer, class T, class... Others>
   MF_INLINE void combine(T& first, Others&... others) {
     const Pack<T, 1 + sizeof...(Others) == 3 ? 4 : 1 + sizeof...(Others)> mine = {first, others...};
@@ -310,7 +318,8 @@ struct Loop {
     ((others = totals.at[k++]), ...);
   }
 
-  // A row's peak and its sum of exp(x - peak), in one pass: the sum shrinks as the peak rises.
+  // Finds a row's peak (maximum) and its sum of exp(x - peak) in one pass. Whenever the peak rises,
+  // the sum so far is scaled down to match.
   template <class T, class Value>
   MF_INLINE void fold_exponentials(T& peak, T& sum, Value value) const {
     const T before = peak;
@@ -327,8 +336,9 @@ struct Loop {
     combine<ReduceSum>(sum);
   }
 
-  // Shared memory holds a streamed row from one pass to the next. The values that were kept before
-  // this one take BEFORE bytes for each column. A thread reads only what it wrote itself.
+  // Where shared memory keeps a value of a streamed row from one pass to the next. The values that
+  // are kept ahead of this one take BEFORE bytes for each column. A thread reads only what it wrote
+  // itself, so no barrier is needed.
   template <class T, int BEFORE>
   MF_INLINE T* kept(int pack) const {
     const Index columns = (Index(p.width) + 31) / 16 * 16;
@@ -361,7 +371,8 @@ struct Loop {
     }
   }
 
-  // Adds up the sums of the block's teams, in a fixed order. True in the team that gets them.
+  // Adds up the sums of the block's teams, in a fixed order. Returns true in the team that ends up
+  // with the totals.
   template <class T, int COUNT>
   MF_INLINE bool add_up_teams(int operand, T (&sums)[COUNT]) {
     constexpr int kAbreast = LANES < kWarp ? kWarp / LANES : 1, kShelves = TEAMS / kAbreast;
@@ -371,7 +382,7 @@ struct Loop {
     }
     if constexpr (kShelves > 1) {
       auto shelves = reinterpret_cast<T(*)[COUNT][LANES]>(dynamic_shared());
-      __syncthreads();  // the sum before may still be read
+      __syncthreads();  // an earlier call may still be reading the shelves
       if (team.index % kAbreast == 0) {
         MF_FOR_EACH(i, COUNT) shelves[team.index / kAbreast][i][team.lane] = sums[i];
       }
@@ -384,7 +395,7 @@ struct Loop {
     }
     const T divisor = operands[operand].divisor;
     if (divisor != 1) MF_FOR_EACH(i, COUNT) sums[i] /= divisor;
-    width = p.width;  // the first row of the group stands for all
+    width = p.width;  // the sums are stored at the coordinates of the group's first row
     find_coordinates<ROW_AXES, AXES>(group * Index(p.group_rows), along);
     return team.index == 0;
   }

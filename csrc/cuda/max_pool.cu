@@ -1,4 +1,5 @@
-// A thread writes one position in each of several planes, which share its index arithmetic.
+// Max pooling and its gradient on a GPU. A thread writes the same position in each of several
+// planes, so that they share the index arithmetic.
 #include "common/max_pool.h"
 #include "cuda/kernel.cuh"
 
@@ -6,7 +7,7 @@ constexpr int kPoolPlanes = 4;
 
 template <class Index, bool CHANNELS_LAST>
 struct Position {
-  // The planes are [samples, place, interleaved]. The last repeats where there are too few.
+  // Memory is [samples, place, interleaved]. If too few planes are left, the last one repeats.
   Index samples[kPoolPlanes], channels[kPoolPlanes], interleaved;
   int place, row, column;
   bool exists;
@@ -14,7 +15,7 @@ struct Position {
   MF_INLINE Position(const MaxPoolParams& p, int height, int width) {
     interleaved = CHANNELS_LAST ? p.interleaved : 1;
     const Index thread = Index(blockIdx.x) * blockDim.x + threadIdx.x, area = height * width;
-    const Index lanes = (interleaved + kPoolPlanes - 1) / kPoolPlanes;  // that share a place
+    const Index lanes = (interleaved + kPoolPlanes - 1) / kPoolPlanes;  // threads at one place
     const Index first = thread / lanes / area * (CHANNELS_LAST ? 1 : kPoolPlanes);
     place = thread / lanes % area, row = u32(place) / width, column = place - row * width;
     exists = first * interleaved < p.planes;
@@ -24,7 +25,7 @@ struct Position {
     }
   }
 
-  // Of a place in the k-th plane, in a tensor whose planes have this area.
+  // The offset of a place in this thread's k-th plane, in a tensor whose planes have this area.
   MF_INLINE Index offset(int k, int area, int place) const {
     return (samples[k] * area + place) * interleaved + channels[k];
   }
@@ -73,7 +74,8 @@ struct Spanning {
   }
 };
 
-// Each input asks the windows around it whether it won. With no atomics, the sums always repeat.
+// Each input element looks through the windows that cover it, and sums the gradients of those whose
+// maximum it was. This needs no atomics, so the result is deterministic.
 template <class Stored, class Index, bool CHANNELS_LAST>
 __global__ void max_pool_grad(MF_PARAMS(MaxPoolParams) p) {
   enter_kernel();

@@ -1,4 +1,5 @@
-// A team of threads holds a row in registers, so each element crosses the memory bus once.
+// Layer norm and RMS norm on a GPU, and their gradients. A team of threads holds a row in
+// registers, so each element is read from memory only once.
 #include "common/norm.h"
 #include "cuda/rowwise.cuh"
 
@@ -11,7 +12,7 @@ constexpr bool is_given = !is_same<T, Absent>;
 template <int N, int PACKS, int LANES>
 struct Share {
   static constexpr int kCount = N * PACKS;
-  int lane, width;  // a row beyond the last has no width
+  int lane, width;  // the width is 0 for a team past the last row
 
   template <class T>
   struct Elements {
@@ -22,7 +23,7 @@ struct Share {
   MF_INLINE int column(int pack) const { return (pack * LANES + lane) * N; }
   MF_INLINE bool has(int pack) const { return column(pack) < width; }
 
-  // Zeros beyond the row's end.
+  // Loads this thread's elements, with zeros beyond the row's end.
   template <class T>
   MF_INLINE auto load(const StridedRows& from, i64 row) const {
     if constexpr (is_given<T>) {
@@ -60,8 +61,8 @@ __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) 
   const i64 row = team.first_row();
   const Share<N, PACKS, LANES> share{team.lane, row < p.rows ? int(p.width) : 0};
   const auto x = share.template load<X>(p.x, row);
-  // Loading gamma and beta early hides their latency, but costs registers. Rows that are all 16-bit
-  // need those for more threads, to keep enough bytes in flight.
+  // Loading gamma and beta early hides their latency, but costs registers. With all-16-bit rows,
+  // those registers are better spent on more threads, to keep enough loads in flight.
   constexpr bool kEarly = N < 8;
   decltype(share.template load<Gamma>(p.gamma, 0)) gamma;
   decltype(share.template load<Beta>(p.beta, 0)) beta;
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(LANES* TEAMS) norm_rows(MF_PARAMS(NormParams) 
   T value[kCount];
   MF_FOR_EACH(i, kCount) value[i] = x[i];
 
-  // The variance comes from the distances to a first estimate of the mean, which they also correct.
+  // The variance comes from the distances to a first estimate of the mean. The mean of those
+  // distances, `drift`, then corrects both the estimate and the variance.
   const T portion = T(1) / int(p.width);
   T mean = 0;
   if constexpr (CENTERED) {
@@ -121,8 +123,8 @@ MF_INLINE void leave_sums(const T (&sums)[N * PACKS], const Share<N, PACKS, LANE
   }
 }
 
-// A block for each multiprocessor. A team takes many rows, and keeps its column sums in registers.
-// Bit k of SUMS asks for the k-th of them.
+// The gradient, with one block for each multiprocessor. A team takes many rows, and keeps the
+// column sums in registers. Bit 0 of SUMS asks for gamma's gradient, and bit 1 for beta's.
 template <class T, class DY, class X, class Gamma, class DX, int SUMS, int N, int PACKS, int LANES,
           int TEAMS>
 __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(NormGradParams) p) {
@@ -169,7 +171,8 @@ __global__ void __launch_bounds__(LANES* TEAMS, 1) norm_rows_grad(MF_PARAMS(Norm
 constexpr int kNormSumColumns = 16;
 constexpr int kNormSumPieces = 32;
 
-// blockIdx.y picks the sum. A block takes a few columns, and its threads share out the pieces.
+// Adds up the blocks' partial column sums. blockIdx.y picks gamma or beta. A block takes a few
+// columns, and its threads share out the pieces.
 template <class T>
 __global__ void norm_sums(MF_PARAMS(NormSumsParams) p) {
   enter_kernel();
@@ -180,7 +183,7 @@ __global__ void norm_sums(MF_PARAMS(NormSumsParams) p) {
   const int column = blockIdx.x * kNormSumColumns + threadIdx.x;
   T total = 0;
   for (int first = threadIdx.y; first < p.pieces && column < p.width; first += 8 * kNormSumPieces) {
-    T terms[8];  // all in flight at once: this kernel's time is latency
+    T terms[8];  // loaded together, since latency is this kernel's main cost
     MF_FOR_EACH(i, 8) {
       const int piece = first + i * kNormSumPieces;
       terms[i] = piece < p.pieces ? partials[piece * p.width + column] : 0;

@@ -1,10 +1,12 @@
+// Runs the rules of common/optimizer_updates.h over a list of tensors on a GPU.
 #include "common/optimizer_updates.h"
 #include "cuda/tensor_list.cuh"
 
 template <template <class> class Rule, class T>
 __global__ void prepare_rules(MF_PARAMS(RuleParams) p) {
   enter_kernel();
-  // One block for each: lanes that read different parameters of a kernel take turns.
+  // Each tensor gets a block and not a lane, because lanes of a warp that read different kernel
+  // parameters are serialised.
   prepare_rule<Rule, T>(p, blockIdx.x);
 }
 

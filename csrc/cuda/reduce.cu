@@ -1,4 +1,5 @@
-// No atomics: every sum is taken in a fixed order, so results repeat.
+// Reductions, argmax and argmin on a GPU, over the middle axis of [outer, length, inner]. There are
+// no atomics: every sum is taken in a fixed order, so results are deterministic.
 #include "common/reduce.h"
 #include "cuda/kernel.cuh"
 
@@ -8,7 +9,7 @@ MF_INLINE Y finished(T total, const ReduceParams& p) {
   return convert<Y>(total);
 }
 
-// Where inner is 1. One block takes a piece of a row; with WARPS, each warp takes one.
+// The kernel for an inner size of 1. A block reduces one piece of a row, or with WARPS a warp does.
 template <class Reducer, class X, class Y, int N, bool WARPS>
 __global__ void reduce_rows(MF_PARAMS(ReduceParams) p) {
   enter_kernel();
@@ -31,15 +32,15 @@ __global__ void reduce_rows(MF_PARAMS(ReduceParams) p) {
 
 constexpr int kColumnWarps = 16;
 
-// A block takes ACROSS * N columns of one piece. Its threads stand ACROSS abreast, and share out
-// the rows.
+// The kernel for an inner size above 1. A block reduces ACROSS * N columns of one piece. ACROSS
+// neighbouring threads read one row, and the block's other threads read other rows.
 template <class Reducer, class X, class Y, int N, int ACROSS>
 __global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
     reduce_columns(MF_PARAMS(ReduceParams) p) {
   enter_kernel();
   using T = Compute<Y>;
   constexpr int kWidth = ACROSS * N, kDown = kColumnWarps * kWarp / ACROSS;
-  // Rows loaded before the first is used. Short columns need the registers for more threads.
+  // How many rows a thread loads at once. Short columns gain more from registers for more threads.
   constexpr int kInFlight = ACROSS < kWarp || N == 1 ? 4 : 2;
   __shared__ Pack<T, N> partial[kColumnWarps][ACROSS];
   const u32 tiles = ceil_div(p.inner, kWidth), piece = blockIdx.x / tiles;
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
   static_cast<Y*>(p.y)[piece * p.inner + corner + mine] = finished<Y>(result, p);
 }
 
-// The first position of the extreme, with one block for each.
+// Finds the first position of the maximum or minimum, with one block for each result.
 template <class Reducer, class X>
 __global__ void locate(MF_PARAMS(ReduceParams) p) {
   enter_kernel();
@@ -89,7 +90,8 @@ __global__ void locate(MF_PARAMS(ReduceParams) p) {
   i64 position = threadIdx.x;
   constexpr int kInFlight = 16;
   for (i64 first = threadIdx.x; first < p.length; first += kInFlight * blockDim.x) {
-    X values[kInFlight];  // past the end the last one repeats, whose true position is lower
+    // Past the end, the last value repeats. Its true position is lower, and so wins the tie.
+    X values[kInFlight];
     MF_FOR_EACH(i, kInFlight)
     values[i] = x[min(first + i * blockDim.x, p.length - 1) * p.strides[1]];
     MF_FOR_EACH(i, kInFlight) {

@@ -1,10 +1,11 @@
-// A thread takes the same two packs of N channels from each of HEADS heads of one token, and so
-// finds its coefficients once. The packs lie half a plane apart, which keeps a warp's accesses
-// contiguous; a channel's partner is in the other pack, or with INTERVAL beside it in its own.
+// Rotary embedding on a GPU (see common/rotary.h). A thread takes the same two packs of N channels
+// from each of HEADS heads of one token, so it finds its cosines and sines only once. The packs lie
+// half a plane apart, which keeps a warp's accesses contiguous. A channel's partner is in the other
+// pack, or with INTERVAL is its neighbour in the same pack.
 #include "common/rotary.h"
 #include "cuda/kernel.cuh"
 
-// As exactly as elements of type X can show: within half a turn, __sincosf is good to 1e-6.
+// Computes only as precisely as type X can store. Within half a turn, __sincosf is good to 1e-6.
 template <class X>
 MF_INLINE void cos_and_sin(double turns, Compute<X>& cos, Compute<X>& sin) {
   const Compute<X> rest = turns - rint(turns);
@@ -52,7 +53,8 @@ MF_INLINE void find_angles(const RotaryParams& p, i64 position, int first, int g
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
       if (i & kPartner) continue;
-      const int frequency = INTERVAL ? (first + i / N * gap) / 2 : first;  // of the pack's first
+      // This indexes the frequency of the pack's first pair. Later pairs multiply by `ratio`.
+      const int frequency = INTERVAL ? (first + i / N * gap) / 2 : first;
       turns =
           i % N ? turns * ratio : position * exp2(log_ratio * frequency) * (1 / kRadiansPerTurn);
       cos_and_sin<X>(turns, cos[i], sin[i]);
@@ -95,13 +97,13 @@ __global__ void rotary(MF_PARAMS(RotaryParams) p) {
     return;
   }
 
-  // Packs of one cannot hold neighbours, so there the two packs are the neighbours.
+  // A pack of one element cannot hold a pair of neighbours, so then the two packs are adjacent.
   constexpr bool kAdjacent = INTERVAL && N == 1;
   const int plane = piece >= per_plane, gap = kAdjacent ? 1 : half;
   const int first = (piece - plane * per_plane) * (kAdjacent ? 2 : N);
   const int channel = plane * 2 * half + first;
 
-  Pack<X, N> packs[HEADS][2];  // every load is under way before anything waits for one
+  Pack<X, N> packs[HEADS][2];  // all are loaded first, so that their latencies overlap
 #pragma unroll
   for (int i = 0; i < 2 * HEADS; ++i) {
     const i64 at = min(i / 2, heads - 1) * from[2] + (channel + i % 2 * gap) * x_step;

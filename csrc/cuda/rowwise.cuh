@@ -1,4 +1,5 @@
-// Helpers for kernels in which a team of threads works on each row.
+// Helpers for kernels in which a team of threads works on each row. A team may be part of a warp, a
+// warp, or several warps.
 #pragma once
 #include "common/rowwise.h"
 #include "cuda/kernel.cuh"
@@ -18,7 +19,7 @@ struct Team {
       __syncwarp();
     } else if constexpr (TEAMS == 1) {
       __syncthreads();
-    } else {  // a barrier of its own, so that one team loads while another computes
+    } else {  // each team has its own barrier, so that one can load while another computes
       asm volatile("bar.sync %0, %1;" ::"r"(index + 1), "n"(LANES) : "memory");
     }
   }
@@ -31,7 +32,7 @@ struct Team {
       values.at[k] = warp_reduce<(LANES < kWarp ? LANES : kWarp)>(values.at[k], combine);
     }
     if constexpr (kWarps > 1) {
-      // Calls take turns on two shelves: a fast warp then cannot overwrite what a slow one reads.
+      // Calls alternate between two buffers, so a fast warp cannot overwrite what a slow one reads.
       __shared__ Pack<T, K> shelves[2][TEAMS][kWarps];
       Pack<T, K>* of_warp = shelves[turn ^= 1][index];
       if (lane % kWarp == 0) of_warp[lane / kWarp] = values;

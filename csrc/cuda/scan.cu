@@ -4,7 +4,8 @@
 
 constexpr int kScannedPerThread = 4;
 
-// `all` combined with the threads before this one. `all` itself then takes in the whole block.
+// Returns `all` combined with the values of the threads before this one, and then updates `all` to
+// include the whole block.
 template <class Reducer, class T>
 MF_INLINE T total_before(T mine, T& all) {
   __shared__ T of_warp[kWarp];
@@ -26,7 +27,8 @@ MF_INLINE T total_before(T mine, T& all) {
   return lane ? Reducer::combine(before, in_warp) : before;
 }
 
-// One block to a line. Totals are as wide as on the CPU, so that they stay accurate and in order.
+// One block scans each line. Totals are 64 bits wide as on the CPU, so that they stay accurate and
+// in order.
 template <class Reducer, class X, class Y, class T>
 __global__ void scan_by_block(MF_PARAMS(ReduceParams) p) {
   enter_kernel();
@@ -53,7 +55,7 @@ __global__ void scan_by_block(MF_PARAMS(ReduceParams) p) {
   }
 }
 
-// One thread to a line, where there are many of them side by side.
+// One thread scans each line. This suits short lines, or many lines side by side.
 template <class Reducer, class X, class Y, class T>
 __global__ void scan_by_thread(MF_PARAMS(ReduceParams) p) {
   enter_kernel();

@@ -1,4 +1,5 @@
-// A merge sort. Between launches a row is a list of sorted runs, each cut to its first `keep`.
+// A stable merge sort on a GPU. `sort_runs` sorts short runs of each row, and each launch of
+// `merge_runs` merges kMergedRuns runs into one. A run keeps only its first `keep` elements.
 #include "common/sort.h"
 #include "cuda/kernel.cuh"
 
@@ -47,8 +48,9 @@ __global__ void __launch_bounds__(kLongestFirstRun) sort_runs(MF_PARAMS(SortPara
   }
 }
 
-// An element's place in a merged run is the number of elements that go before it in each of the
-// parts. The binary searches for those numbers advance together, so that their loads overlap.
+// An element's place in the merged run is the number of elements that precede it, summed over the
+// runs being merged. The binary searches for those numbers advance together, so that their loads
+// overlap.
 __global__ void merge_runs(MF_PARAMS(SortParams) p) {
   enter_kernel();
   const i64 part_span = p.span / kMergedRuns, part_kept = min(part_span, p.keep);

@@ -1,4 +1,5 @@
-// The norm of a list of tensors, summed in a fixed order, and scaling such a list.
+// The two halves of gradient clipping: the joint norm of a list of tensors, which is summed in a
+// fixed order, and scaling them all.
 #include "cuda/tensor_list.cuh"
 
 template <NormKind KIND, class X>

@@ -1,3 +1,4 @@
+// The loop of the CUDA kernels that process a list of tensors. See common/tensor_list.h.
 #pragma once
 #include "common/tensor_list.h"
 #include "cuda/kernel.cuh"
@@ -9,8 +10,8 @@ struct ListWidth {
   static constexpr int value = N;
 };
 
-// Shares a chunk out over the block: body(i, width) is to handle width.value elements from the
-// i-th. That is 16 bytes of T wherever the tensor is aligned, and one element for the rest.
+// Shares a chunk out over the block. body(i, width) must handle width.value elements, starting at
+// element i. The width is 16 bytes of T where the tensor is aligned, and one element for the rest.
 template <class T, int UNROLL, class Body>
 MF_INLINE void for_each_pack(const TensorList& list, const ListChunk& chunk, Body body) {
   constexpr int N = 16 / sizeof(T);

@@ -1,5 +1,5 @@
-// Where the data of a product lives: matrices in global memory, tiles in shared memory, and
-// fragments in registers. Also the copies between them.
+// The three places where a matrix product's data lives, and the copies between them: a Matrix in
+// global memory, a Tile in shared memory, and a fragment in a warp's registers.
 #pragma once
 #include "cuda/kernel.cuh"
 
@@ -11,21 +11,23 @@ extern __shared__ __align__(1024) char shared_memory[];
 MF_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 MF_INLINE u32 lane() { return threadIdx.x % kWarp; }
 
-// Tells the compiler that all lanes agree on a value. Whatever follows from it can then stay in the
-// warp's shared registers, and branches on it need no care for divergence.
+// Tells the compiler that all lanes agree on a value. Whatever is computed from it can then stay in
+// the warp's uniform registers, and branches on it need no handling of divergence.
 template <class T>
 MF_INLINE T same_in_warp(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
-// A fragment is a warp's 16 x 2N matrix, as tensor cores hold it: N elements a thread. Element i is
-// at (lane_row() + 8 * half_of(i), lane_column() + column_of(i)), so four lanes share a row.
+// A fragment is a warp's 16 x 2N matrix, in the layout that tensor cores use. Each thread holds N
+// elements, from two rows that lie 8 apart. Element i is at (lane_row() + 8 * half_of(i),
+// lane_column() + column_of(i)), so four lanes share a row.
 MF_INLINE int lane_row() { return lane() / 4; }
 MF_INLINE int lane_column() { return lane() % 4 * 2; }
 MF_INLINE constexpr int half_of(int i) { return i / 2 % 2; }
 MF_INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// Rounds a fragment to 16 bits. Each four words are then the left operand of a 16-deep product.
+// Rounds a fragment to pairs of 16-bit floats. Each group of four words can then be the left
+// operand of a product of depth 16.
 template <class T, int N>
 MF_INLINE void round_fragment(u32 (&pairs)[N / 2], const float (&fragment)[N]) {
   MF_UNROLL
@@ -54,9 +56,9 @@ struct Matrix {
   }
 };
 
-// Stored as panels 128 bytes wide. Within a row of a panel, chunk c lies at c ^ (row % 8), so that
-// neither rows nor columns meet in a bank. TMA and wgmma call this the 128-byte
-// swizzle.
+// A matrix in shared memory, stored as panels 128 bytes wide. Within a row of a panel, the 16-byte
+// chunk c lies at c ^ (row % 8), so that reading neither a row nor a column causes bank conflicts.
+// TMA and wgmma call this layout the 128-byte swizzle.
 template <class T, int ROWS, int COLUMNS>
 struct Tile {
   static constexpr int kPanels = (COLUMNS * sizeof(T) + 127) / 128;
@@ -69,15 +71,21 @@ struct Tile {
   }
 };
 
-// Starts a copy of 16 bytes, or of zeros if the source is not `valid`.
+// Starts an asynchronous copy of 16 bytes, or of zeros unless `valid`. On Turing it is synchronous.
 MF_INLINE void copy_chunk(void* to, const void* from, bool valid = true) {
+#if __CUDA_ARCH__ < 800
+  *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
+#else
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(valid ? 16 : 0)
                : "memory");
+#endif
 }
 
 MF_INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
   __syncthreads();
 }
 
@@ -102,8 +110,8 @@ MF_INLINE void load_tile(Tile<T, ROWS, COLUMNS> tile, Matrix<T> from) {
   }
 }
 
-// Writes a warp's fragment, each row times its factor, to the top left of `to`. 16-bit elements
-// pass through 16 rows of `staging`, to leave in whole chunks.
+// Writes a warp's fragment, each row times its factor, to the top left of `to`. 16-bit elements are
+// first gathered in 16 rows of the tile `staging`, so that they can be stored 16 bytes at a time.
 template <class T, class C, int N, class Staging>
 MF_INLINE void store_fragment(Matrix<T> to, const C (&fragment)[N], const C (&factor)[2],
                               Staging staging, int staging_row) {

@@ -12,7 +12,7 @@ _precision = "highest"
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Allow less precision than "highest", which miniflow uses all the same."""
+    """Store the setting, for scripts that set it. miniflow always computes at "highest"."""
     global _precision
     known = ("highest", "high", "medium")
     require(precision in known, f"the matmul precision must be in {known}, got {precision!r}")
@@ -20,5 +20,5 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 
 def get_float32_matmul_precision() -> str:
-    """What was last set."""
+    """The value last given to `set_float32_matmul_precision`, or "highest" by default."""
     return _precision

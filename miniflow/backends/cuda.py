@@ -23,5 +23,5 @@ def sdp_kernel(
     enable_mem_efficient: bool = True,
     enable_cudnn: bool = True,
 ) -> contextlib.AbstractContextManager[None]:
-    """The older spelling of `nn.attention.sdpa_kernel`."""
+    """A context manager with no effect. It is the older name of `nn.attention.sdpa_kernel`."""
     return contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 
 def is_available() -> bool:
+    """Always False, because miniflow has no backend for Apple's GPUs."""
     return False
 
 

@@ -1,4 +1,4 @@
-"""GPUs: whether there are any, their memory, and waiting for them."""
+"""Find and select GPUs, inspect their memory, and wait for their work to finish."""
 
 from __future__ import annotations
 
@@ -58,26 +58,28 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """True on every GPU that miniflow runs on, and with no emulation."""
-    return is_available()
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    """Whether the GPU computes in bfloat16. On Turing miniflow emulates it, which is slow."""
+    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
 
 
 def current_device() -> int:
-    """The index of the GPU that a bare "cuda" means."""
+    """The index of the current GPU, which is the device that "cuda" without an index names."""
     return _resolved(None).index or 0
 
 
 def set_device(device: devices.DeviceLike) -> None:
-    """Choose the GPU that a bare "cuda" means, for the whole process."""
+    """Choose the GPU that "cuda" without an index names. The choice holds for the whole process."""
     backend.set_default_gpu(_resolved(device))
 
 
 def get_device_name(device: devices.DeviceLike | None = None) -> str:
+    """The product name of a GPU, by default the current GPU."""
     return _backend(device).name
 
 
 def get_device_capability(device: devices.DeviceLike | None = None) -> tuple[int, int]:
+    """The compute capability of a GPU as (major, minor), such as (9, 0) for an H100."""
     return divmod(_backend(device).gpu.capability, 10)
 
 
@@ -104,10 +106,10 @@ def get_device_properties(device: devices.DeviceLike | None = None) -> _DevicePr
 
 def mem_get_info(device: devices.DeviceLike | None = None) -> tuple[int, int]:
     """The GPU's free and total bytes, as its driver counts them."""
-    _backend(device).activate()
-    from miniflow.runtime.cuda.driver import check, cu
+    with _backend(device).entered():
+        from miniflow.runtime.cuda.driver import check, cu
 
-    result = cu.cuMemGetInfo()
+        result = cu.cuMemGetInfo()
     check(result[:1])
     return int(result[1]), int(result[2])
 
@@ -122,7 +124,7 @@ def memory_allocated(device: devices.DeviceLike | None = None) -> int:
 
 
 def max_memory_allocated(device: devices.DeviceLike | None = None) -> int:
-    """The peak of `memory_allocated`."""
+    """The peak of `memory_allocated` since the start or the last `reset_peak_memory_stats`."""
     return _counter("peak", device)
 
 
@@ -132,12 +134,12 @@ def memory_reserved(device: devices.DeviceLike | None = None) -> int:
 
 
 def max_memory_reserved(device: devices.DeviceLike | None = None) -> int:
-    """The peak of `memory_reserved`."""
+    """The peak of `memory_reserved` since the start or the last `reset_peak_memory_stats`."""
     return _counter("peak_reserved", device)
 
 
 def reset_peak_memory_stats(device: devices.DeviceLike | None = None) -> None:
-    """Have both peaks start again from the present."""
+    """Reset `max_memory_allocated` and `max_memory_reserved` to the current usage."""
     if is_available():
         allocator = _backend(device).allocator
         allocator.peak, allocator.peak_reserved = allocator.allocated, allocator.reserved

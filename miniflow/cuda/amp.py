@@ -1,4 +1,4 @@
-"""PyTorch's older spellings of `miniflow.amp`, in which the device goes without saying."""
+"""PyTorch's older names for the contents of `miniflow.amp`. Here the device is always "cuda"."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ custom_bwd = functools.partial(amp.custom_bwd, device_type="cuda")
 
 
 class autocast(amp.autocast):
-    """`amp.autocast("cuda", ...)`."""
+    """The same as `amp.autocast("cuda", ...)`, with float16 as the default dtype."""
 
     def __init__(
         self, enabled: bool = True, dtype: dtypes.dtype = dtypes.float16, cache_enabled: bool = True
@@ -23,7 +23,7 @@ class autocast(amp.autocast):
 
 
 class GradScaler(amp.GradScaler):
-    """`amp.GradScaler("cuda", ...)`."""
+    """The same as `amp.GradScaler("cuda", ...)`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Several processes that train one model. `mpiexec` starts them; MPI or NCCL carries tensors."""
+"""Training on several processes (ranks). `mpiexec` starts them; MPI or NCCL carries tensors."""
 
 from miniflow.distributed.collectives import *
 from miniflow.distributed.group import *

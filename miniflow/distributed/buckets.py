@@ -1,4 +1,7 @@
-"""Many tensors in few exchanges, and gradients that travel while backward goes on."""
+"""Packs many tensors into a few flat buckets, so that the ranks exchange few messages.
+
+DistributedDataParallel sends each bucket of gradients while backward computes the next.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,22 @@ from miniflow.ops.creation import zeros, zeros_like
 from miniflow.ops.host import tensor
 from miniflow.runtime.plan import round_up
 
-# Of a backward that failed. An exchange cannot be called off, and may still write to them.
+# The buckets of backward passes that failed. They are kept alive because an exchange cannot be
+# cancelled, and may still write to them.
 _abandoned: list[Tensor] = []
 
 
 class Bucket:
-    """Lays tensors like `members` end to end, each aligned and in its member's order of axes."""
+    """A layout that places the tensors `members` end to end in one flat tensor.
+
+    Each part starts at an aligned address, and keeps its member's order of axes in memory.
+    """
 
     def __init__(self, members: list[Tensor]) -> None:
         self.members = members
 
     def pack(self, tensors: Iterable[Tensor]) -> Tensor:
+        """Concatenate `tensors`, one for each member and of that member's shape, in this layout."""
         parts = []
         for member, x in zip(self.members, tensors):
             parts.append(x.permute(memory_order(member.shape, member.stride())).reshape(-1))
@@ -36,7 +44,7 @@ class Bucket:
         return cat(parts)
 
     def views(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each member, with its part of `flat`."""
+        """Yield each member, together with a view of that member's part of `flat`."""
         offset = 0
         for member in self.members:
             yield member, wrap(flat._storage, member._meta.dense(), offset)
@@ -48,7 +56,11 @@ def _padded_bytes(x: Tensor) -> int:
 
 
 def buckets_of(tensors: Iterable[Tensor], capacity: float) -> list[Bucket]:
-    """Of one dtype and device each, in the order that they fill up: at `capacity` bytes."""
+    """Group tensors into buckets, each of one dtype and one device.
+
+    A bucket is full once it holds `capacity` bytes. The buckets are listed in the order in which
+    they fill up.
+    """
     full = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for x in tensors:
@@ -63,7 +75,7 @@ def buckets_of(tensors: Iterable[Tensor], capacity: float) -> list[Bucket]:
 
 @no_grad()
 def hand_out(tensors: Iterable[Tensor], capacity: float) -> None:
-    """Give all ranks the values of rank 0."""
+    """Overwrite the tensors on every rank with the values that rank 0 has."""
     for bucket in buckets_of(tensors, capacity):
         broadcast(flat := bucket.pack(bucket.members), 0)
         for x, values in bucket.views(flat) if get_rank() else ():
@@ -71,7 +83,10 @@ def hand_out(tensors: Iterable[Tensor], capacity: float) -> None:
 
 
 class Averaging:
-    """One backward's gradients. Buckets leave in a fixed order, each as soon as it is complete."""
+    """Averages the gradients of one backward pass over the ranks.
+
+    The buckets are sent in a fixed order, each as soon as all of its gradients are ready.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], capacity: float, finds_unused: bool) -> None:
         self._parameters, self._finds_unused = parameters, finds_unused
@@ -80,19 +95,22 @@ class Averaging:
         self._missing = [set(bucket.members) for bucket in self._buckets]
         self._sent: list[Tensor] = []
         self._tracer = thread.modes.tracer
-        # A profiler times each op of eager mode on its own, so none may outlast its launch.
+        # In eager mode a profiler times each op separately, so an exchange must not run on in the
+        # background after its op has returned.
         self._overlaps = bool(self._tracer) or not thread.modes.profiler
         if self._tracer:
             for x in parameters:
                 self._tracer.before_autograd_changes(x)
 
     def add(self, parameter: Tensor) -> None:
+        """Note that the parameter's gradient is ready, and send the buckets that are complete."""
         if (place := self._places.get(parameter)) is None:
             return
         if place < len(self._sent):
             raise RuntimeError(
-                "DistributedDataParallel: a gradient grew after it was sent. A backward inside "
-                "this backward must not use the same parameters."
+                "DistributedDataParallel: a parameter received more gradient after its gradient "
+                "was sent to the other ranks. A backward inside this backward must not use the "
+                "same parameters."
             )
         self._missing[place].discard(parameter)
         while len(self._sent) < len(self._buckets) and not self._missing[len(self._sent)]:
@@ -115,6 +133,7 @@ class Averaging:
 
     @no_grad()
     def finish(self) -> None:
+        """Send the remaining buckets, wait for all of them, and store the averages in `.grad`."""
         while len(self._sent) < len(self._buckets):
             self._send()
         for flat in self._sent if self._overlaps else ():
@@ -125,12 +144,13 @@ class Averaging:
             for x, average in bucket.views(flat):
                 if x in unused:
                     continue
-                if self._tracer:  # whose optimizer then reads the bucket itself
+                if self._tracer:  # in a graph, the optimizer reads the bucket without a copy
                     x.grad = average
                 else:
                     x.grad = average.clone() if x.grad is None else x.grad.copy_(average)
 
     def abandon(self) -> None:
+        """After a failed backward pass, keep alive the buckets that are still being exchanged."""
         _abandoned.extend(() if self._tracer else self._sent)
 
     def _unused_everywhere(self) -> set[Tensor]:

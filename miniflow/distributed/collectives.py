@@ -1,4 +1,7 @@
-"""Operations that all ranks call together. They work in place, outside autograd, in both modes."""
+"""Collectives: operations that all ranks call together.
+
+They work in place, are not recorded by autograd, and run both eagerly and in a graph.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from miniflow.ops.creation import empty
 
 __all__ = ["all_gather", "all_reduce", "barrier", "broadcast"]
 
-_WIDER = dict.fromkeys((dtypes.bool_, dtypes.int16), dtypes.int32)  # NCCL has neither
+_WIDER = dict.fromkeys((dtypes.bool_, dtypes.int16), dtypes.int32)  # NCCL has no bool and no int16
 
 
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
-    """Replace every rank's tensor by the sum, or other `op`, of them all."""
+    """Replace the tensor on every rank by the sum (or another `op`) over all the ranks."""
     require(isinstance(op, ReduceOp), f"all_reduce: op must be a ReduceOp, got {op!r}")
     x = _meet("all_reduce", tensor, op.name)
     can_divide = op is not ReduceOp.AVG or x.is_floating_point()
@@ -31,11 +34,12 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
 
 
 def broadcast(tensor: Tensor, src: int) -> None:
-    """Give every rank the values that rank `src` has."""
+    """Overwrite the tensor on every rank with the values that rank `src` has."""
     x, size = _meet("broadcast", tensor, f"from rank {src}"), get_world_size()
     require(src in range(size), f"broadcast: src must be a rank below {size}, got {src!r}")
     if has_peers(x.device):
-        is_source = get_rank() == src  # whose tensor must not count as changed
+        # The source rank sends a copy, so that its own tensor does not count as modified.
+        is_source = get_rank() == src
         values = x.clone().contiguous() if is_source else x.contiguous()
         exchange("broadcast", [values], int(src))
         if values is not x and not is_source:
@@ -59,12 +63,13 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
 
 
 def barrier() -> None:
-    """Wait until every rank has come here."""
+    """Wait until every rank has called `barrier`."""
     communicator("barrier")
     agree("calls barrier")
 
 
 def _meet(name: str, x: Tensor, *details: str) -> Tensor:
+    """Check that all ranks call this collective with matching tensors. Return `x` detached."""
     communicator(name)
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type_name(x)}")

@@ -1,4 +1,4 @@
-"""The group of all ranks: joining it, and seeing to it that no rank waits for ever."""
+"""The process group: how a rank joins it, and how a failure on one rank stops all the others."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import platform
 import re
 import sys
 import time
@@ -30,7 +31,7 @@ __all__ = [
 
 _ALL_THREADS = get_num_threads()
 _ENDED = "has ended"
-# Where launchers say how many ranks they started: MPICH's, Open MPI's and torchrun.
+# The variables in which the launchers of MPICH, Open MPI and torchrun give the number of ranks.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE")
 
 _world: Any = None  # MPI's communicator, while the group exists
@@ -43,14 +44,16 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
+    """Whether `init_process_group` has been called, and the group has not been destroyed."""
     return _world is not None
 
 
 def init_process_group(backend: str | None = None, *, world_size: int = -1, rank: int = -1) -> None:
     """Join the ranks that `mpiexec` started. A process that was started alone is a group of one.
 
-    GPUs use NCCL, unless ranks share one or `backend` is "mpi" ("gloo" is taken to mean that).
-    `world_size` and `rank` are only checked.
+    GPU tensors travel through NCCL, unless several ranks share a GPU or `backend` is "mpi" ("gloo"
+    also selects MPI). `mpiexec` decides the world size and the rank, so `world_size` and `rank` are
+    only checked against its values.
     """
     global _world, _allows_nccl
     if is_initialized():
@@ -71,38 +74,43 @@ def init_process_group(backend: str | None = None, *, world_size: int = -1, rank
     require(
         world_size in (-1, world.size) and rank in (-1, world.rank),
         f"init_process_group: this is rank {world.rank} of {world.size}, got {rank} of "
-        f"{world_size}; mpiexec sets both",
+        f"{world_size}; mpiexec sets both, so leave out rank and world_size",
     )
     _share_machine(world)
     _world, _allows_nccl = world, backend in (None, "nccl")
 
 
 def destroy_process_group() -> None:
+    """Leave the process group. Collectives then raise until `init_process_group` is called."""
     global _world
     communicator("destroy_process_group")
     _world = None
 
 
 def get_rank() -> int:
+    """The number of this process within the group, from 0 to `get_world_size() - 1`."""
     return communicator("get_rank").rank
 
 
 def get_world_size() -> int:
+    """The number of ranks (processes) in the group."""
     return communicator("get_world_size").size
 
 
 def communicator(caller: str) -> Any:
+    """The group's MPI communicator. Without a group, raise an error that names `caller`."""
     if _world is None:
         raise RuntimeError(f"{caller}: there is no process group; call init_process_group() first")
     return _world
 
 
 def allows_nccl() -> bool:
+    """Whether the `backend` that was given to `init_process_group` permits NCCL."""
     return _allows_nccl
 
 
 def is_launched() -> bool:
-    """Whether a launcher says that it has started several ranks. This needs no MPI."""
+    """Whether the environment shows that a launcher started several ranks. MPI is not needed."""
     return any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
 
 
@@ -113,7 +121,7 @@ def abort(status: int) -> NoReturn:
     try:
         sys.stdout.flush()
         sys.stderr.flush()
-        time.sleep(0.2)  # or mpiexec may end before it has passed the last words on
+        time.sleep(0.2)  # otherwise mpiexec may exit before it has forwarded the last output
         _unlink_shared_memory()
     finally:
         MPI.COMM_WORLD.Abort(status)
@@ -121,7 +129,10 @@ def abort(status: int) -> NoReturn:
 
 
 def agree(world: Any, action: str) -> None:
-    """Wait for all ranks, and check that they are about to do the same. MPI itself would hang."""
+    """Wait for all ranks, and raise unless each is about to perform the same `action`.
+
+    Without this check, MPI would hang when the ranks call different collectives.
+    """
     actions = world.allgather(action)
     for rank, other in enumerate(actions):
         if other != action:
@@ -132,7 +143,7 @@ def agree(world: Any, action: str) -> None:
 def _connect() -> Any:
     from mpi4py import MPI  # importing it starts MPI
 
-    world = MPI.COMM_WORLD.Dup()  # apart from the script's own messages
+    world = MPI.COMM_WORLD.Dup()  # a duplicate keeps our messages apart from the script's own
     pid, show = os.getpid(), sys.excepthook
 
     def stop_all(*error: Any) -> None:
@@ -145,7 +156,7 @@ def _connect() -> Any:
             abort(1)
 
     def take_leave() -> None:
-        """Answer the ranks that still count on this one, which then fail in `agree`."""
+        """At exit, answer the ranks that still wait for this rank, so that their `agree` raises."""
         if os.getpid() == pid and not MPI.Is_finalized():
             while set(world.allgather(_ENDED)) != {_ENDED}:
                 pass
@@ -157,16 +168,19 @@ def _connect() -> Any:
 
 
 def _unlink_shared_memory() -> None:
-    """MPICH removes the files that this process has mapped only when it ends in good order."""
+    """Remove MPICH's shared-memory files, which MPICH itself removes only on a clean exit."""
     with contextlib.suppress(OSError):
         for name in re.findall(r"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_text()):
             Path(name).unlink(missing_ok=True)
 
 
 def _share_machine(world: Any) -> None:
-    """The ranks on a machine divide its cores and take a GPU each, unless the user has chosen."""
+    """Divide a machine's cores among its ranks, and give each rank a GPU.
+
+    A thread count or a GPU that the user has chosen is left as it is.
+    """
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    place = (os.uname().nodename, cores)
+    place = (platform.node(), cores)
     agree(world, "calls init_process_group")
     places = world.allgather(place)
     if not os.environ.get("OMP_NUM_THREADS") and get_num_threads() == _ALL_THREADS:

@@ -1,4 +1,4 @@
-"""Tensors through NCCL, between GPUs. Its calls only enqueue, so a CUDA graph can hold them."""
+"""The NCCL transport, between GPUs. NCCL calls only enqueue work, so CUDA graphs can hold them."""
 
 from __future__ import annotations
 
@@ -62,18 +62,21 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 class Nccl:
+    """A `Transport` over NCCL. Each method takes the CUDA stream as an extra first argument."""
+
     def __init__(self, world: Any, context: CudaContext) -> None:
-        """All ranks make theirs together, each on a GPU of its own."""
-        context.activate()  # NCCL takes the current context's GPU
+        """All ranks must construct their transports together, and each needs its own GPU."""
         identity = _UniqueId()
         if world.rank == 0:
             _call("ncclGetUniqueId", ctypes.byref(identity))
         identity = _UniqueId.from_buffer_copy(world.bcast(bytes(identity)))
         self._handle = c_void_p()
-        _call("ncclCommInitRank", ctypes.byref(self._handle), world.size, identity, world.rank)
-        # Not a graph's second stream, where a long transfer would hold up the weights' gradients.
+        with context.entered():  # NCCL takes the current context's GPU
+            _call("ncclCommInitRank", ctypes.byref(self._handle), world.size, identity, world.rank)
+        # Overlapped transfers get their own stream. On a graph's second stream, a long transfer
+        # would delay the kernels that compute the weights' gradients.
         self._side = context.new_stream()
-        self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._event = context.call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
     def step(self, method: str, buffers: Sequence[Buffer], settings: tuple[Any, ...]) -> CudaStep:
         return _Step(getattr(self, method), buffers, settings)
@@ -98,7 +101,7 @@ class Nccl:
         _call("ncclAllGather", *values, self._handle, stream)
 
     def _order(self, first: int, then: int) -> None:
-        """Whatever the stream `then` gets from now on waits for all that `first` has."""
+        """Make all future work on stream `then` wait for the work already on stream `first`."""
         check(cu.cuEventRecord(self._event, first))
         check(cu.cuStreamWaitEvent(then, self._event, 0))
 

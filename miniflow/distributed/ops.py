@@ -1,4 +1,4 @@
-"""The ops behind the collectives. They write in place, and no pass moves or merges such an op."""
+"""The ops behind the collectives. They write in place, and no pass may move or merge them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from miniflow.runtime.plan import Plan
 
 
 class Agree(OpExpr):
-    """Waits for all ranks, and raises unless they are about to do the same."""
+    """Waits for all ranks, and raises unless each is about to perform the same `action`."""
 
     action: str
     is_collective = True
@@ -35,7 +35,7 @@ class Agree(OpExpr):
 
 
 class Exchange(OpExpr):
-    """One of a transport's methods."""
+    """Exchanges tensors between ranks, by calling the method `name` of an MPI or NCCL transport."""
 
     name: str
     transport: Transport
@@ -55,16 +55,21 @@ class Exchange(OpExpr):
 
 
 def agree(action: str) -> None:
+    """Check that all ranks are about to perform `action`. A graph checks at every replay."""
     if group.get_world_size() > 1:
         Agree(action + " in a graph" * bool(thread.modes.tracer))()
 
 
 def has_peers(device: devices.device) -> bool:
-    """Whether there is anything to call. NCCL is called even by one rank, as in PyTorch."""
+    """Whether a collective on this device must call a transport.
+
+    A group of one rank has nothing to exchange, but still calls NCCL on a GPU, as PyTorch does.
+    """
     return group.get_world_size() > 1 or (device is not devices.CPU and group.allows_nccl())
 
 
 def exchange(method: str, tensors: list[Tensor], *settings: Any) -> None:
+    """Run a method of the transport for the tensors' device. `Transport` lists the methods."""
     transport = _transport(tensors[0].device, group.allows_nccl())
     if tensors[0].numel():
         Exchange(method, transport, settings)(*tensors)
@@ -72,7 +77,7 @@ def exchange(method: str, tensors: list[Tensor], *settings: Any) -> None:
 
 @functools.cache
 def _transport(device: devices.device, allows_nccl: bool) -> Transport:
-    """All ranks come here together, at their first exchange on the CPU and on a GPU."""
+    """Create a device's transport. All ranks do so together, at their first exchange there."""
     from miniflow.distributed.mpi import Mpi
 
     world = group.communicator("a collective")
@@ -80,7 +85,7 @@ def _transport(device: devices.device, allows_nccl: bool) -> Transport:
     if device is devices.CPU or not allows_nccl:
         return Mpi(world)
     backend: Any = backend_of(device)
-    if len(set(world.allgather(backend.uuid()))) < world.size:  # which NCCL refuses
+    if len(set(world.allgather(backend.uuid()))) < world.size:  # NCCL refuses a shared GPU
         return Mpi(world)
     from miniflow.distributed.nccl import Nccl
 

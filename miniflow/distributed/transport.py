@@ -1,4 +1,4 @@
-"""What MPI and NCCL each offer the collectives."""
+"""The interface that the collectives need from a transport, which is either MPI or NCCL."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ __all__ = ["ReduceOp"]
 
 
 class ReduceOp(enum.Enum):
+    """How `all_reduce` combines the ranks' values: SUM, AVG, PRODUCT, MIN or MAX."""
+
     SUM = enum.auto()
     AVG = enum.auto()
     PRODUCT = enum.auto()
@@ -23,11 +25,14 @@ class ReduceOp(enum.Enum):
 
 
 class Transport(Protocol):
-    """Has a method for each of these, on contiguous tensors of which it overwrites the first:
+    """Moves tensors between ranks.
+
+    `step` wraps one of the methods below as a step of a plan. Each method takes contiguous
+    tensors, and overwrites its first tensor.
 
     all_reduce(x, op)
-    begin_all_reduce(x, op)   may return at once, and nothing may then touch `x` ...
-    end_all_reduce(x, op)     ... until this
+    begin_all_reduce(x, op)   starts an all-reduce, and may return before it has finished
+    end_all_reduce(x, op)     waits for the result; nothing may touch `x` until then
     broadcast(x, src)
     all_gather(gathered, x)
     """
@@ -36,7 +41,7 @@ class Transport(Protocol):
 
 
 def tensors_at(buffers: Sequence[Buffer], arguments: Arguments) -> list[Tensor]:
-    """The buffers of one launch. The caller of the launch keeps their memory alive."""
+    """View the buffers of one launch as tensors. The launch's caller keeps the memory alive."""
     return [
         wrap(BorrowedStorage(arguments[x.slot] + x.offset, x.meta.nbytes, None), x.meta)
         for x in buffers

@@ -19,15 +19,15 @@ from miniflow.runtime.plan import Plan
 def elementwise(
     plan: Plan, formulas: Sequence[Expr], inputs: Sequence[Buffer | None], outputs: Sequence[Buffer]
 ) -> None:
-    """outputs[k] = formulas[k], where `load(i)` reads inputs[i] broadcast to the outputs' shape.
+    """Set outputs[k] = formulas[k], where `load(i)` reads inputs[i], broadcast to the outputs.
 
-    A lone output may be the very memory of an input.
+    If there is only one output, it may be the same memory as an input.
     """
     run_formulas(plan, outputs[0].shape, formulas, inputs, outputs)
 
 
 def copy(plan: Plan, target: Buffer, source: Buffer) -> None:
-    """target = source, broadcast and converted."""
+    """Copy `source` into `target`, with broadcasting and conversion of the dtype."""
     elementwise(plan, [load(0, source.dtype)], [source], [target])
 
 
@@ -36,7 +36,7 @@ def fill(plan: Plan, target: Buffer, value: float) -> None:
 
 
 def contiguous(plan: Plan, source: Buffer, dtype: dtypes.dtype | None = None) -> Buffer:
-    """`source` if it is contiguous, aligned and of `dtype`; else such a copy in the workspace."""
+    """Return `source` if it is contiguous, aligned and of `dtype`, or else a copy that is."""
     if source.meta.is_contiguous and source.meta.aligned and dtype in (None, source.dtype):
         return source
     target = plan.scratch(source.shape, dtype or source.dtype)

@@ -1,4 +1,9 @@
-"""The indexed primitives: every gather and scatter, embeddings included, is one of these."""
+"""The primitives behind every gather and scatter, including embeddings.
+
+`Places` says where in a table each element of the values belongs. `take` reads those places, `put`
+writes them, and `combine` reduces into them. `combine` sorts the places first, so that it needs no
+atomics and is deterministic.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +35,7 @@ class IndexRangeError(IndexError, RuntimeError):
 
 class Index(NamedTuple):
     buffer: Buffer
-    size: int  # of the table's axis that it picks along
+    size: int  # the size of the table's axis that this index picks along
     step: int  # the stride of that axis
     message: str  # for a value out of range
 
@@ -38,8 +43,8 @@ class Index(NamedTuple):
 class Places(NamedTuple):
     """For each element of the values, a place in a table. All the buffers have the values' shape.
 
-    The place is `table`'s own element, moved by `step` for each unit of each index. So `table` has
-    a stride of 0 along the axes where only the indices tell places apart.
+    An element's place is its own offset in `table`, plus each index times that index's `step`. So
+    `table` has a stride of 0 along the axes where only the indices tell places apart.
     """
 
     table: Buffer
@@ -49,12 +54,12 @@ class Places(NamedTuple):
 
     @property
     def meeting_axes(self) -> list[int]:
-        """The axes along which two elements may have one place."""
+        """The axes along which two elements may pick the same place."""
         axes = enumerate(zip(self.table.shape, self.table.strides))
         return [axis for axis, (size, stride) in axes if size > 1 and not stride]
 
     def view(self, shape: Shape, strides: Sequence[Strides]) -> Places:
-        """Under other strides: the table's, then each index's."""
+        """View all buffers in another shape. `strides` lists the table's, then each index's."""
         pairs = zip(self.indices, strides[1:])
         indices = [index._replace(buffer=index.buffer.view(shape, each)) for index, each in pairs]
         return self._replace(table=self.table.view(shape, strides[0]), indices=indices)
@@ -65,28 +70,29 @@ class Places(NamedTuple):
 
 
 def take(plan: Plan, values: Buffer, places: Places) -> None:
-    """values = what the places hold. With no indices, it is a copy that skips equal addresses."""
+    """Gather the places into `values`. With no indices this is a copy, skipped if onto itself."""
     _launch(plan, "take", *_merged(places, values))
 
 
 def put(plan: Plan, places: Places, values: Buffer) -> None:
-    """The places take the values. On a GPU, any of those that share a place may win."""
+    """Scatter `values` to the places. On a GPU, any of the values that share a place may win."""
     _launch(plan, "put", *_merged(places, values))
 
 
 def add(plan: Plan, places: Places, values: Buffer) -> None:
-    """On the CPU: a `combine` of sums with no sort, into a table of float64 or int64.
+    """Add `values` to the places, like `combine` with "sum" but without a sort. CPU only.
 
-    The values are in their compute type.
+    The table must be float64 or int64, and the values must be in their compute type.
     """
     name = "add_reals" if values.dtype.is_floating_point else "add_integers"
     _launch(plan, name, *_merged(places, values))
 
 
 def combine(plan: Plan, kind: str, places: Places, values: Buffer) -> None:
-    """Each place takes the "sum", "prod", "max" or "min" of itself and its values, in their order.
+    """Reduce `values` into the places, in order, by "sum", "prod", "max" or "min".
 
-    On a GPU, "last" is a `put` in which the last value wins.
+    A place's old content takes part. On a GPU there is also "last", a `put` in which the last value
+    wins.
     """
     if not values.meta.numel:
         return
@@ -139,7 +145,7 @@ def combine(plan: Plan, kind: str, places: Places, values: Buffer) -> None:
 
 
 def _merged(places: Places, values: Buffer) -> tuple[Places, Buffer]:
-    """The same walk along the fewest axes, and at least one."""
+    """Merge the axes that can be merged, leaving at least one."""
     shape, strides = merge_axes(values.shape, values.strides, *places.strides)
     shape, strides = shape or (1,), [each or (0,) for each in strides]
     return places.view(shape, strides[1:]), values.view(shape, strides[0])

@@ -14,12 +14,12 @@ from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
-_REGISTERS = 65536  # of a multiprocessor
-_MOST_LANES = 512  # each of these threads may still have 128 registers
+_REGISTERS = 65536  # the registers of one multiprocessor
+_MOST_LANES = 512  # the largest team in which each thread can still have 128 registers
 
 
 class Forward(NamedTuple):
-    """Matrices with contiguous rows, of which gamma and beta have one."""
+    """The forward pass's matrices. Rows are contiguous, and gamma and beta have a single row."""
 
     x: Buffer
     gamma: Buffer | None
@@ -28,7 +28,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """Matrices with contiguous rows, of which gamma has one."""
+    """The backward pass's matrices. Rows are contiguous, and gamma has a single row."""
 
     dy: Buffer
     x: Buffer
@@ -53,7 +53,7 @@ def _fields(matrices: Forward | Backward, mean: Buffer | None, inv_std: Buffer) 
 
 
 class Tile(NamedTuple):
-    """How a CUDA block holds `teams` rows: in `lanes` threads each, with `packs` of `size`."""
+    """A CUDA block holds `teams` rows, each in `lanes` threads with `packs` packs of `size`."""
 
     size: int
     packs: int
@@ -62,7 +62,7 @@ class Tile(NamedTuple):
 
 
 def _tile(matrices: Forward | Backward, wanted_packs: int) -> Tile:
-    """The smallest team that holds a row in `wanted_packs` each, or else the largest."""
+    """The smallest team that holds a row with `wanted_packs` per thread, or else the largest."""
     given = list(filter(None, matrices))
     rows, width = given[0].shape
     size = ALIGNMENT // max(matrix.dtype.itemsize for matrix in given if matrix.shape[0] == rows)
@@ -83,7 +83,7 @@ def _types(matrices: Forward | Backward, inv_std: Buffer) -> list[Any]:
 
 
 def _backward_tile(matrices: Backward, sums: int) -> Tile:
-    """As many teams as a multiprocessor has registers for."""
+    """A block with as many teams as a multiprocessor has registers for."""
     tile = _tile(matrices, 3)
     loaded = sum(matrix.dtype.itemsize for matrix in matrices[:3] if matrix)
     computed = (1 + sums) * dtypes.compute_type(matrices.x.dtype).itemsize
@@ -113,7 +113,7 @@ def norm_grad(
     (rows, width), compute = matrices.dy.shape, inv_std.dtype
     fields = _fields(matrices, mean, inv_std)
     if not plan.is_cuda:
-        # Not a function of the number of threads, so neither are the sums.
+        # The pieces set the order of the sums, so they must not depend on the thread count.
         pieces = max(min(rows * width // 8192, rows // 16, 64), ceil_div(rows, 1024))
         finish = _sums_fields(plan, sums, compute, pieces, width)
         plan.add(CpuStep("norm_grad", Params("NormGradParams", **fields, sums=finish)))

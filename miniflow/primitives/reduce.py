@@ -1,4 +1,8 @@
-"""The reduce primitive: sums, products and extremes over any axes."""
+"""The reduce primitive: sums, products and extremes over any axes.
+
+The kernels reduce only the middle axis of [outer, length, inner]. So neighbouring axes are merged
+into one, and axes that are not neighbours are reduced one group after another.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +20,15 @@ from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
-_CPU_TASKS = 64  # a constant, so that sums do not depend on the number of threads
+_CPU_TASKS = 64  # fixed, so that sums do not depend on the number of threads
 _BLOCKS_PER_SM = 3
-_STRIP_THREADS = 8  # abreast in a long column sum; between them they read one cache line
+_STRIP_THREADS = 8  # threads side by side in a long column sum, which read one cache line together
 
 
 def reduce(
     plan: Plan, kind: str, y: Buffer, x: Buffer, axes: Sequence[int], divisor: float = 1
 ) -> None:
-    """y, contiguous, = the "sum", "prod", "max" or "min" of x over `axes`, divided by `divisor`."""
+    """Write to contiguous y the "sum", "prod", "max" or "min" of x over `axes`, over `divisor`."""
     if len(axes) == x.meta.ndim:
         x = x.permute(memory_order(x.shape, x.strides))
     axes = sorted(axis for axis in axes if x.shape[axis] != 1)
@@ -42,7 +46,7 @@ def reduce(
 
 
 def locate(plan: Plan, kind: str, y: Buffer, x: Buffer, first: int, end: int) -> None:
-    """y, int64, = where the "max" or "min" first occurs in the flattened axes [first, end) of x."""
+    """Write to int64 y where the "max" or "min" first occurs in x's flattened axes [first, end)."""
     x = _three_axes(plan, x, first, end)
     params = _params(y, x, x.shape[1], 1)
     if plan.is_cuda:
@@ -77,16 +81,16 @@ def _params(y: Buffer, x: Buffer, chunk: int, divisor: float) -> Params:
 
 
 def _reduce_middle(plan: Plan, kind: str, y: Buffer, x: Buffer, divisor: float) -> None:
-    """Where too few results would leave the device idle, cut the axis and go in two rounds."""
+    """Reduce the middle axis, in two rounds if too few results would leave the device idle."""
     outer, length, inner = x.shape
     if not outer * inner:
         return
     wanted_tasks = _BLOCKS_PER_SM * plan.gpu.multiprocessors if plan.is_cuda else _CPU_TASKS
     tasks = outer * ceil_div(inner, 256)
-    if plan.is_cuda and inner > 1:  # narrow strips: fewer pieces, and so a quicker second round
+    if plan.is_cuda and inner > 1:  # narrow strips need fewer pieces, so round two is quicker
         wanted_tasks = 2 * plan.gpu.multiprocessors
         tasks = outer * ceil_div(inner * x.dtype.itemsize, _STRIP_THREADS * ALIGNMENT)
-    shortest = 8192 if inner == 1 else 128  # of a piece
+    shortest = 8192 if inner == 1 else 128  # the least length of a piece
     pieces = min(wanted_tasks // tasks, length // shortest) if length > 8 * shortest else 1
     if not plan.is_cuda and inner > 1 and tasks < 4:
         pieces = min(wanted_tasks // tasks, length // shortest)

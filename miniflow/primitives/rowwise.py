@@ -1,4 +1,4 @@
-"""What the planners of the norms share."""
+"""Helpers that present buffers as matrices with contiguous rows, for the norms' kernels."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def as_rows(plan: Plan, x: Buffer, width: int) -> Buffer:
 
 
 def rows_field(matrix: Buffer | None) -> dict[str, Any] | None:
-    """The value of a `StridedRows` field. A vector is a column, and a scalar repeats."""
+    """The value of a `StridedRows` field. A vector becomes a column, and a scalar repeats."""
     if matrix is None:
         return None
     stride = matrix.strides[0] if matrix.strides else 0

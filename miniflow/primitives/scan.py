@@ -15,7 +15,7 @@ from miniflow.runtime.plan import Plan, ceil_div, round_up
 
 
 def scan(plan: Plan, kind: str, y: Buffer, x: Buffer, axis: int) -> None:
-    """y, contiguous, = the running "sum", "prod", "max" or "min" of x along `axis`."""
+    """Write to contiguous y the running "sum", "prod", "max" or "min" of x along `axis`."""
     parts = (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])
     x = reshaped(plan, x, tuple(map(math.prod, parts)))
     outer, length, inner = x.shape

@@ -16,9 +16,10 @@ _THREADS = 128
 
 
 def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Buffer:
-    """origins[rows, keep], contiguous, = where the first elements in order lie in x[rows, :].
+    """Sort each row of x, and write the original positions of its first elements to `origins`.
 
-    Returns the keys that were sorted, which for ascending integers are the elements themselves.
+    `origins` is contiguous [rows, keep], so a small `keep` gives a top-k. Returns the sorted keys,
+    which for integers in ascending order are the elements themselves.
     """
     (rows, length), keep = x.shape, origins.shape[1]
     keys = plan.scratch(origins.shape, dtypes.int64)

@@ -1,5 +1,6 @@
-"""Runs formulas with reductions in several launches, each of which spreads over the whole device.
+"""Runs formulas with reductions as several launches, each of which uses the whole device.
 
+The terms of each reduction are written to memory, and the reduce primitive takes them from there.
 That suits rows which are very long, or whose elements lie far apart in memory.
 """
 
@@ -26,7 +27,7 @@ def run_in_stages(
     outputs: Sequence[Buffer],
     row: Shape,
 ) -> None:
-    """As `run_formulas`."""
+    """Compute the same results as `run_formulas`, with separate launches for each reduction."""
     inputs = list(inputs)
     one_row = tuple(size if axis in row else 1 for axis, size in enumerate(shape))
     per_row = tuple(1 if axis in row else size for axis, size in enumerate(shape))

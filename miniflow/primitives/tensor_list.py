@@ -13,19 +13,19 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan, ceil_div
 
-# A tensor, then whatever is walked beside it, element for element.
+# A tensor, followed by the tensors that are processed with it, such as its gradient and states.
 Row: TypeAlias = Sequence[Any]
 
 
 class Staging:
-    """The kernels see flat memory, so a tensor that is laid out otherwise goes through a copy."""
+    """Copies tensors into the dense layout that the kernels need, and copies results back."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._written: list[tuple[Buffer, Buffer]] = []
 
     def laid_out(self, buffer: Buffer, like: Meta, written: bool) -> Buffer:
-        """`buffer` without gaps, and with its axes in the order of `like`'s."""
+        """Return `buffer`, or a copy of it, without gaps and with its axes in `like`'s order."""
         layout = like.dense()
         if buffer.meta.same_layout(layout):
             return buffer
@@ -41,7 +41,7 @@ class Staging:
 
 
 def batches(rows: Sequence[Row]) -> Iterator[tuple[dtypes.dtype, list[Row]]]:
-    """The rows of each launch: as many as fit, of one dtype."""
+    """Split the rows into launches, each with one dtype and as many rows as the struct holds."""
     most = constant("kMaxTensors")
     for dtype in dict.fromkeys(row[0].dtype for row in rows):
         alike = [row for row in rows if row[0].dtype is dtype]
@@ -72,6 +72,6 @@ def tensor_list(rows: Sequence[Row], chunk_size: int) -> dict[str, Any]:
 
 
 def in_compute_type(plan: Plan, factor: Buffer | None, stored: dtypes.dtype) -> Buffer | None:
-    """A 0-d factor, as the kernel for tensors of the dtype `stored` reads it."""
+    """Convert a 0-d factor to the compute type of `stored`, in which the kernel reads it."""
     wanted = dtypes.compute_type(stored)
     return factor if factor is None or factor.dtype is wanted else contiguous(plan, factor, wanted)

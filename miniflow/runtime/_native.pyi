@@ -15,25 +15,33 @@ class HostStorage:
 def set_error_handlers(
     out_of_memory: Callable[[int], NoReturn], complaint: Callable[[int, int], NoReturn], /
 ) -> None:
-    """What raises when so many bytes cannot be had, and when a kernel reports (site, value)."""
+    """Set the functions that raise for a failed allocation and for a kernel's (site, value)."""
 
 def allocate(nbytes: int, /) -> HostStorage: ...
 def run(steps: bytes, /, *arguments: float | None) -> None:
     """Run encoded steps without the GIL."""
 
 def pack(step: bytes, /, *arguments: float | None) -> int:
-    """The `void**` for cuLaunchKernel, valid until this thread calls again."""
+    """Fill a step's struct, and return the `void**` that cuLaunchKernel takes.
+
+    The pointer is valid until this thread calls `pack` again.
+    """
 
 def symbol(name: str, /) -> int:
     """The address of an exported kernel, or 0."""
 
 def first_changed(
-    containers: list[Any], contents: list[tuple[Any, ...]], start: int, /
+    containers: list[Any], contents: list[Any], absent: object, start: int, /
 ) -> int | None:
-    """The first dict or list from `start` on that no longer holds the very objects in its tuple."""
+    """The index of the first container, from `start` on, that differs from its `contents`.
+
+    Objects are compared by identity. Where `contents` has a tuple, that is all that the dict or
+    list must hold. Where it has a list, that names some keys of a dict, each followed by its value,
+    or by `absent` if the key must be missing.
+    """
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, the best last."""
+    """The instruction sets that this processor runs, the best last."""
 
 def set_thread_count(count: int, /) -> None: ...
 def thread_count() -> int: ...
@@ -56,4 +64,4 @@ def export_dlpack(
 def import_dlpack(
     capsule: object, /
 ) -> tuple[object, int, tuple[int, int], tuple[int, int, int], _Ints, _Ints | None, int]:
-    """Uses up a capsule: (owner, address, device, dtype, shape, strides, whether read-only)."""
+    """Consume a capsule, and return (owner, address, device, dtype, shape, strides, read-only)."""

@@ -15,6 +15,8 @@ from miniflow.runtime.storage import Storage
 
 
 class Backend(Protocol):
+    """Allocates memory and runs plans on one device."""
+
     @property
     def gpu(self) -> Gpu | None: ...
 
@@ -22,16 +24,16 @@ class Backend(Protocol):
     def allocate(self) -> Callable[[int], Storage]: ...
 
     def launcher(self, steps: Sequence[Any]) -> Callable[..., None]:
-        """A function that runs the steps on the arguments that it is given."""
+        """Return a function that runs the steps on the arguments that it is called with."""
 
     def replayer(self, plans: Sequence[BoundPlan], tune: bool = False) -> Callable[[], None]:
-        """A function that runs all the plans in order, as cheaply as the device can.
+        """Return a function that runs all the plans in order, as cheaply as the device can.
 
         With `tune`, steps may first be timed on their arguments, to pick the quickest algorithm.
         """
 
     def quickest(self, plans: Sequence[BoundPlan]) -> list[BoundPlan]:
-        """Each plan or else its rival, found by timing them on their arguments."""
+        """Time each plan that has a rival against that rival, and return the plans to use."""
 
     def timed(self, plans: Sequence[BoundPlan]) -> list[float]:
         """Run the plans, and return the seconds that each of their steps took."""

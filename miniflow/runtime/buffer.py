@@ -1,4 +1,4 @@
-"""A planner's view of memory whose address is known only at launch."""
+"""Buffers: what planners use in place of tensors, since addresses are known only at launch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from miniflow.base.strides import Shape, Size, Strides, broadcast_strides, resha
 
 
 class Buffer(NamedTuple):
-    """`offset` bytes past the launch argument number `slot`, laid out as `meta`."""
+    """Memory that starts `offset` bytes past launch argument number `slot`, laid out as `meta`."""
 
     slot: int
     offset: int
@@ -32,7 +32,7 @@ class Buffer(NamedTuple):
 
     @property
     def rows_aligned(self) -> bool:
-        """The last axis is contiguous and every row starts on a 16-byte boundary."""
+        """Whether the last axis is contiguous and every row starts on a 16-byte boundary."""
         *outer, inner = zip(self.shape, self.strides)
         steps = (stride * self.dtype.itemsize for size, stride in outer if size > 1)
         packed = inner[0] == 1 or inner[1] == 1
@@ -44,7 +44,7 @@ class Buffer(NamedTuple):
         return Buffer(self.slot, moved, self.meta.view(shape, strides, offset), self.by_value)
 
     def reshape(self, shape: Shape) -> Buffer | None:
-        """None where the strides allow no such view."""
+        """A view in another shape, or None if the strides allow no such view."""
         strides = reshape_strides(self.shape, self.strides, shape)
         return None if strides is None else self.view(shape, strides)
 

@@ -1,46 +1,40 @@
-"""The CPU backend: steps are calls into the C++ extension."""
+"""The CPU backend, whose steps are calls into the C++ extension.
+
+Steps are encoded as bytes once. A launch passes those bytes and the addresses to `_native.run`,
+which runs all the steps in one native loop without the GIL.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from miniflow.base.errors import ArgumentError, OutOfMemoryError
 from miniflow.runtime import _native
+from miniflow.runtime.cores import default_thread_count
 from miniflow.runtime.faults import reported_error
 from miniflow.runtime.host import in_turn, replayer_in_parts
 from miniflow.runtime.params import Params
 from miniflow.runtime.plan import BoundPlan, Step
 from miniflow.runtime.storage import Storage
 
+# The instruction sets that this processor runs and that the extension was built for, the best last.
+AVAILABLE_SETS = [x for x in _native.instruction_sets() if _native.symbol(f"miniflow_{x}_gemm")]
+
 
 def _instruction_set() -> str:
-    available = _native.instruction_sets()
-    chosen = os.environ.get("MINIFLOW_ISA") or available[-1]
-    if chosen not in available:
-        raise ArgumentError(f"MINIFLOW_ISA must be one of {available} here, got {chosen!r}")
+    if not AVAILABLE_SETS:
+        raise ImportError(
+            "miniflow was built for another processor than this one: install it again here, "
+            "with `pip install .` in a clone"
+        )
+    chosen = os.environ.get("MINIFLOW_ISA") or AVAILABLE_SETS[-1]
+    if chosen not in AVAILABLE_SETS:
+        raise ArgumentError(f"MINIFLOW_ISA must be one of {AVAILABLE_SETS} here, got {chosen!r}")
     return chosen
-
-
-def _default_thread_count() -> int:
-    """OMP_NUM_THREADS, or else the cores that affinity and the cgroup's quota leave us."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if asked.isdigit() and int(asked) > 0:
-        return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a quota of "max"
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
 
 
 def _out_of_memory(nbytes: int) -> NoReturn:
@@ -53,7 +47,7 @@ def _complain(site: int, value: int) -> NoReturn:
 
 INSTRUCTION_SET = _instruction_set()
 _native.set_error_handlers(_out_of_memory, _complain)
-_native.set_thread_count(_default_thread_count())
+_native.set_thread_count(default_thread_count())
 
 
 def get_num_threads() -> int:
@@ -123,4 +117,4 @@ class CpuBackend:
 
 
 def _runner(encoded: bytes) -> Callable[..., None]:
-    return functools.partial(_native.run, encoded)  # no Python frame on an eager op's way
+    return functools.partial(_native.run, encoded)  # a partial adds no Python frame to an eager op

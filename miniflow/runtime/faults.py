@@ -1,4 +1,8 @@
-"""Errors that only a kernel can find, such as an index out of range."""
+"""Errors that only a kernel can find, such as an index out of range.
+
+A planner registers a message with `fault`, which gives it a number, called its site. A kernel
+writes that site and the bad value to an error word, and `reported_error` makes the exception.
+"""
 
 from __future__ import annotations
 

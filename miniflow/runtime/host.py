@@ -1,4 +1,4 @@
-"""Steps that are Python code, which neither the native loop nor a CUDA graph can hold."""
+"""Host steps, which run Python code. Neither the native loop nor a CUDA graph can contain them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class HostStep(Step):
 
 
 class Check(HostStep):
-    """It touches no memory, so a replay makes it first and stays in one piece."""
+    """A host step that touches no memory, so a replay can run it first instead of pausing."""
 
 
 def replayer_in_parts(
@@ -27,9 +27,12 @@ def replayer_in_parts(
     plans: Sequence[BoundPlan],
     as_one: Callable[[list[BoundPlan]], Callable[[], None]],
 ) -> Callable[[], None]:
-    """Replays with `as_one` each run of plans that it can hold, and the others one by one."""
+    """Build a replay that pauses at the plans that cannot be captured.
+
+    `as_one` turns each run of capturable plans into one call. The other plans launch one by one.
+    """
     checks = [bound for bound in plans if _is_check(bound)]
-    # An empty plan keeps the place of each, since `overlaps` counts places.
+    # An empty plan takes the place of each check, since `overlaps` counts positions in the list.
     rest = [bound._replace(steps=()) if _is_check(bound) else bound for bound in plans]
     parts: list[Callable[[], None]] = []
     for fits, run in itertools.groupby(checks + rest, _can_be_captured):

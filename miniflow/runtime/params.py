@@ -26,7 +26,7 @@ MAX_WORDS = 4096  # kMaxWords in csrc/cpu/module.cpp
 class Field(NamedTuple):
     name: str
     type: str  # "pointer", "i64", "double" or a struct's name
-    length: int | None  # of an array
+    length: int | None  # an array's length, or None
     offset: int  # in words
 
 
@@ -38,7 +38,7 @@ def sources() -> dict[str, str]:
 
 
 def _declaration(pattern: str) -> str:
-    """It may stand in a CPU and a CUDA file alike, instead of in a header."""
+    """The one text in csrc/ that `pattern` captures. A CPU and a CUDA file may both contain it."""
     found = {text for source in sources().values() for text in re.findall(pattern, source, re.S)}
     if len(found) != 1:
         raise LookupError(f"csrc must have one text for {pattern!r}, but has {len(found)}")
@@ -78,10 +78,11 @@ def word_of(number: float | None) -> int:
 
 
 class Params:
-    """A struct with every field set, except that addresses wait for the launch.
+    """A kernel's parameter struct, with every field set except the addresses, which a launch adds.
 
-    A pointer takes a Buffer, an array a sequence (the rest is zero), an inner struct a dict, a
-    `Scalar` a number or a number's Buffer, and a `Fault` the result of `fault()`. None is zero.
+    A pointer takes a Buffer, an array takes a sequence (the rest is zero), and an inner struct
+    takes a dict. A `Scalar` takes a number or a number's Buffer, and a `Fault` takes the result of
+    `fault()`. None stands for zero.
     """
 
     def __init__(self, struct_name: str, /, **fields: Any) -> None:
@@ -92,7 +93,7 @@ class Params:
         self._end = len(self.words)
 
     def cut_after(self, array_name: str, length: int) -> Params:
-        """The kernel reads only so much of the struct's last field: copy no more at a launch."""
+        """Copy only the first `length` entries of the last field, an array, at each launch."""
         field = layout(self.name)[1][-1]
         assert field.name == array_name
         self._end = field.offset + length * layout(field.type)[0]
@@ -130,7 +131,7 @@ class Params:
                 self._set(at + field.offset + i * step, field.type, item)
 
     def encode(self, kernel: int, known: Mapping[int, float | None]) -> bytes:
-        """One step for the extension to run or pack, with the `known` arguments filled in."""
+        """Encode one step for `_native.run` or `_native.pack`, filling in the `known` arguments."""
         words, waiting = self.words[: self._end], array("q")
         for at, slot in self.patches:
             if slot in known:

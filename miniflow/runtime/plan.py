@@ -24,7 +24,7 @@ class Step:
     """One piece of work: a kernel, a library call or some Python. Each backend has its own."""
 
     name: str
-    can_be_captured = True  # by the native loop or by a CUDA graph
+    can_be_captured = True  # whether the native loop or a CUDA graph can contain it
     is_empty = False
 
 
@@ -35,16 +35,23 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
 
+    def library_dtype(self, dtype: dtypes.dtype) -> dtypes.dtype:
+        """The dtype to give NVIDIA's libraries for `dtype`. They lack bfloat16 on Turing."""
+        return dtypes.float32 if dtype is dtypes.bfloat16 and self.capability < 80 else dtype
+
 
 class Tail(NamedTuple):
-    """A plan's last steps, which read only its workspace and finish only some of its outputs."""
+    """A plan's last steps, which read only its workspace and finish only some of its outputs.
+
+    A graph can run a tail on a second stream, since the other outputs do not wait for it.
+    """
 
     first_step: int
     outputs: frozenset[int]
 
 
 class Plan:
-    """Built by an op's `plan` method, then cached."""
+    """The steps and workspace of one op. The op's `plan` method builds it, and it is cached."""
 
     def __init__(
         self, device: devices.device, gpu: Gpu | None, operand_count: int, output_count: int
@@ -55,7 +62,7 @@ class Plan:
         self.steps: list[Step] = []
         self.workspace_bytes = 0
         self.tail: Tail | None = None
-        self.rival: Plan | None = None  # another way to the same results, which tuning may prefer
+        self.rival: Plan | None = None  # another way to compute the results; tuning picks one
         self.workspace_slot = operand_count + output_count
 
     def scratch(
@@ -68,13 +75,13 @@ class Plan:
         return buffer
 
     def sibling(self) -> Plan:
-        """A plan with no steps yet, for the same arguments and the scratch memory so far."""
+        """A new plan with no steps, which shares this plan's arguments and its scratch so far."""
         other = copy.copy(self)
         other.steps, other.tail, other.rival = [], None, None
         return other
 
     def add_rival(self, other: Plan, is_preferred: bool) -> None:
-        """Without tuning, the preferred one runs."""
+        """Offer `other` as an alternative. If it `is_preferred`, it runs unless tuning objects."""
         if is_preferred:
             self.steps, other.steps = other.steps, self.steps
             self.tail, other.tail = other.tail, self.tail
@@ -86,7 +93,10 @@ class Plan:
             self.tail = None
 
     def mark_tail(self, first_step: int, results: Iterable[Buffer]) -> None:
-        """The steps from this one on make `results` from the workspace, if no more are added."""
+        """Note that the steps from `first_step` on compute `results` from the workspace alone.
+
+        Adding another step cancels the note.
+        """
         self.tail = Tail(first_step, frozenset(x.slot - self.operand_count for x in results))
 
 
@@ -95,9 +105,11 @@ class BoundPlan(NamedTuple):
 
     steps: Sequence[Any]
     arguments: Arguments
-    name: str = ""  # of the op
-    overlaps: int = 0  # if not 0, only the plan so many places further on needs it finished
-    first_overlapping: int = 0  # the steps before this one are needed at once all the same
+    name: str = ""  # the op's name
+    # If not 0, the plan may run beside later plans, and must finish before the plan that comes so
+    # many positions later.
+    overlaps: int = 0
+    first_overlapping: int = 0  # the steps before this one never overlap
     rival: BoundPlan | None = None
 
 

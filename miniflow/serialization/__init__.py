@@ -1,4 +1,4 @@
-"""Checkpoints: `save` and `load`. We write safetensors, and also read what `torch.save` writes."""
+"""Checkpoints: `save` writes safetensors files, and `load` also reads files from `torch.save`."""
 
 from miniflow.serialization.checkpoint import add_safe_globals, load, safe_globals, save
 

@@ -1,4 +1,8 @@
-"""Nested containers of tensors and plain values, as tensors plus a JSON tree that places them."""
+"""`save` and `load` for nested containers of tensors and plain values.
+
+The tensors go into a safetensors file. A JSON tree in the file's metadata describes the containers
+and the plain values, and says where each tensor belongs.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ from miniflow.serialization.files import (
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _TREE_KEY = "miniflow.version", "miniflow.tree"
-# Subclasses before their bases.
+# A subclass comes before its base, because the encoder takes the first `isinstance` match.
 _SEQUENCES: dict[str, Any] = {"size": Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 MapLocation: TypeAlias = (
@@ -43,7 +47,13 @@ MapLocation: TypeAlias = (
 def save(obj: Any, f: File) -> None:
     """Write tensors and plain values, nested in dicts, lists and tuples, to one safetensors file.
 
-    A file at that path is replaced atomically. Tied tensors are stored once, and load tied.
+    `f` is a path or a binary file. An existing file at the path is replaced atomically. Tied
+    tensors are stored once, and are tied again when loaded.
+
+    >>> model = nn.Linear(3, 2)
+    >>> flow.save(model.state_dict(), "model.safetensors")
+    >>> list(flow.load("model.safetensors"))
+    ['weight', 'bias']
     """
     encoder = _Encoder()
     try:
@@ -60,12 +70,16 @@ def load(
     weights_only: bool | None = None,
     mmap: bool | None = None,
 ) -> Any:
-    """What `save` or `torch.save` wrote; or, from any other safetensors file, its tensors.
+    """Read the object that `save` or `torch.save` wrote, or the tensors of any safetensors file.
 
-    Tensors return to the device that they were saved from, unless `map_location` is a device, a
-    dict from one device's name to another's, or a function of (CPU tensor, device name). With
-    `mmap`, CPU tensors are read from the file as they are used; writes never reach it. Nothing in
-    a file is ever executed, so `weights_only` has no effect.
+    Each tensor returns to the device that it was saved from, unless `map_location` is given: a
+    device, a dict from saved device names to new names, or a function of (CPU tensor, saved device
+    name). With `mmap`, CPU tensors are read from the file as they are used, and writing to them
+    never changes the file. Nothing in a file is ever executed, so `weights_only` has no effect.
+
+    >>> flow.save({"step": 7, "counts": flow.arange(3)}, "state.safetensors")
+    >>> flow.load("state.safetensors", map_location="cpu")
+    {'step': 7, 'counts': tensor([0, 1, 2])}
     """
     if isinstance(map_location, str | int | devices.device):
         map_location = resolve(map_location)
@@ -98,16 +112,16 @@ def load(
 
 
 def safe_globals(safe_globals: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
-    """Has no effect: nothing that a file names is ever called."""
+    """A context manager with no effect, because `load` never calls anything that a file names."""
     return contextlib.nullcontext()
 
 
 def add_safe_globals(safe_globals: Iterable[Any]) -> None:
-    """Has no effect: nothing that a file names is ever called."""
+    """Do nothing, because `load` never calls anything that a file names."""
 
 
 class _Encoder:
-    """JSON's own values stand for themselves. Any other becomes {its kind: its contents}."""
+    """Builds the JSON tree. A value that JSON cannot represent becomes {kind: contents}."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
@@ -159,7 +173,7 @@ class _Encoder:
         }
 
     def _store(self, array: Array, path: tuple[Any, ...]) -> str:
-        """Named by its path, so that a saved state_dict is also an ordinary safetensors file."""
+        """Name the array by its path, so a saved state_dict is an ordinary safetensors file."""
         name = ".".join(map(str, path)).encode(errors="replace").decode() or "tensor"
         while name in self.arrays or name == "__metadata__":
             name += "_"
@@ -216,6 +230,6 @@ def _placed(choice: Any, file_name: str, x: Tensor, name: str, saved_on: str) ->
     try:
         device = resolve(saved_on if choice is None else choice)
     except RuntimeError as error:
-        problem = f"{name!r} is for {choice or saved_on} ({error}); pass map_location='cpu'"
+        problem = f"{name!r} needs device {choice or saved_on} ({error}); pass map_location='cpu'"
         raise ArgumentError(f"cannot load {file_name}: {problem}") from None
     return x.to(device)

@@ -1,4 +1,4 @@
-"""Reading safetensors files, with errors that say what a bad file is, and writing them safely."""
+"""Reads safetensors files, with errors that diagnose a bad file, and writes them atomically."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import stat
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Contents: TypeAlias = mmap.mmap | bytes
 Array: TypeAlias = np.ndarray[Any, Any]
 
-# The format's dtype names, and NumPy's.
+# From safetensors' dtype names to NumPy's.
 DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -37,10 +38,10 @@ _LARGEST_HEADER = 100_000_000  # bytes; the format's own limit
 
 
 class SafetensorsFile(Mapping[str, Tensor]):
-    """The tensors of a safetensors file, by name. Each is read, onto the CPU, when asked for.
+    """The tensors of a safetensors file, by name. Each is read onto the CPU when it is looked up.
 
-    Opening checks the whole header against the file. With `shared`, tensors look into a private
-    mapping of the file instead of being copied, except those that start at an unaligned offset.
+    Opening checks the whole header against the file. With `shared`, tensors are views of a private
+    (copy-on-write) memory mapping of the file. A tensor at an unaligned offset is still copied.
     """
 
     def __init__(self, file: File, shared: bool = False, contents: Contents | None = None) -> None:
@@ -73,14 +74,14 @@ class SafetensorsFile(Mapping[str, Tensor]):
         return tuple(self._entries[name]["shape"])
 
     def dtype(self, name: str) -> dtypes.dtype:
-        """Raises, naming the tensor, if miniflow has no such dtype."""
+        """The dtype of a stored tensor. Raises if miniflow does not have that dtype."""
         stored = self._entries[name]["dtype"]
         if DTYPES.get(stored) not in dtypes.BY_NAME:
             raise self.error(f"the tensor {name!r} has the unsupported dtype {stored}")
         return dtypes.BY_NAME[DTYPES[stored]]
 
     def array(self, name: str) -> Array:
-        """A look into the file, which may be unaligned and read-only."""
+        """A NumPy view of a tensor's bytes in the file. It may be unaligned and read-only."""
         entry = self._entries[name]
         unsigned = entry["dtype"] in ("U16", "U32", "U64")
         dtype = np.dtype(DTYPES[entry["dtype"]]) if unsigned else numpy_dtype(self.dtype(name))
@@ -106,7 +107,7 @@ class SafetensorsFile(Mapping[str, Tensor]):
         import safetensors  # only loading needs it
 
         size = len(self._bytes)
-        with contextlib.suppress(TypeError, KeyError, IndexError):  # the library names these
+        with contextlib.suppress(TypeError, KeyError, IndexError):  # safetensors reports these
             ends = [entry["data_offsets"][1] for entry in self._entries.values()]
             if (needed := self._data_start + max(ends, default=0)) > size:
                 raise self.error(f"it is cut short: its tensors need {needed} bytes, it has {size}")
@@ -126,26 +127,34 @@ def name_of(file: File) -> str:
 
 class _Mapping(mmap.mmap):
     def seekable(self) -> Literal[True]:
-        """zipfile asks, and `mmap` answers only from Python 3.13 on."""
+        """zipfile calls this method, which `mmap` has only from Python 3.13 on."""
         return True
 
 
 def read_contents(file: File, writable: bool) -> Contents:
-    """A private mapping of the file, or else all its bytes."""
+    """A private memory mapping of the file, or all its bytes if the file cannot be mapped."""
     if not isinstance(file, str | os.PathLike):
         if not hasattr(file, "read") or not isinstance(data := file.read(), bytes):
             raise TypeError(f"expected a path or a binary file, got {type(file).__name__}")
         return data
     with open(file, "rb") as opened:
-        if not os.fstat(opened.fileno()).st_size:  # empty, or a pipe
+        if not (size := os.fstat(opened.fileno()).st_size):  # empty, or a pipe
             return opened.read()
+        if sys.platform == "win32":  # Windows cannot replace a file while it is mapped, so copy it
+            copy = _Mapping(-1, size)
+            opened.readinto(copy)
+            return copy
         return _Mapping(
             opened.fileno(), 0, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
         )
 
 
 def is_zip_archive(contents: Contents) -> bool:
-    """A safetensors file could start with the same four bytes, as the length of its header."""
+    """Whether the bytes are a zip archive.
+
+    The zip signature is not enough: the header length that starts a safetensors file could have the
+    same four bytes. That header then begins with "{".
+    """
     return contents[:4] == b"PK\x03\x04" and contents[8:9] != b"{"
 
 
@@ -169,7 +178,7 @@ def diagnosis(contents: Contents, expected: str) -> str:
 
 
 def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
-    """Write contiguous arrays. A path holds its old contents or all the new ones, at any moment."""
+    """Write contiguous arrays as a safetensors file. A path is replaced atomically."""
     import safetensors.numpy
 
     if not isinstance(file, str | os.PathLike):
@@ -177,7 +186,7 @@ def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> Non
             raise TypeError(f"save: expected a path or a binary file, got {type(file).__name__}")
         file.write(safetensors.numpy.save(arrays, metadata))
         return
-    path = Path(os.path.realpath(file))  # through a link, and not over it
+    path = Path(os.path.realpath(file))  # write to a symlink's target, and keep the link
     if path.exists() and not path.is_file():  # a rename would replace the device or pipe itself
         path.write_bytes(safetensors.numpy.save(arrays, metadata))
         return
@@ -188,7 +197,7 @@ def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> Non
         temporary.touch(exist_ok=False)
         mode = stat.S_IMODE((path if path.exists() else temporary).stat().st_mode)
         safetensors.numpy.save_file(arrays, temporary, metadata)
-        _flush(temporary)
+        _flush(temporary, os.O_RDWR)  # Windows flushes only what is open for writing
         temporary.chmod(mode)
         os.replace(temporary, path)
     except safetensors.SafetensorError as error:
@@ -196,11 +205,11 @@ def write(file: File, arrays: dict[str, Array], metadata: dict[str, str]) -> Non
     finally:
         temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every file system can flush a folder
-        _flush(path.parent)
+        _flush(path.parent, os.O_RDONLY)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _flush(path: Path, access: int) -> None:
+    descriptor = os.open(path, access)
     try:
         os.fsync(descriptor)
     finally:

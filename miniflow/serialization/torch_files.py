@@ -32,7 +32,7 @@ from miniflow.serialization.files import (
 )
 from miniflow.serialization.unpickler import Function, Internal, unpickle
 
-# Compressed members may grow to so many times the file's size, plus so many bytes.
+# Limits on decompressed size, as (a multiple of the file's size, a further number of bytes).
 STORAGES_LIMIT, PICKLE_LIMIT = (20, 64 << 20), (1, 1 << 20)
 _MOST_DIMS, _LARGEST_COUNT = 64, 2**58
 _PIECE = 1 << 22  # bytes that are read at once
@@ -42,13 +42,14 @@ _STORAGE_DTYPES = {
     "Float": dtypes.float32, "Double": dtypes.float64, "ComplexFloat": dtypes.complex64,
     "ComplexDouble": dtypes.complex128,
 }  # fmt: skip
-# What zipfile, pickletools and the unpickler's own steps raise for nonsense.
+# The errors that zipfile, pickletools and our unpickler raise on a damaged file.
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, struct.error, ArithmeticError, AttributeError, EOFError,
     LookupError, NotImplementedError, TypeError, ValueError, Warning,
 )  # fmt: skip
 
-# Takes a storage's elements on the CPU, its name, and the device that it was saved from.
+# Moves a storage to its device. The arguments are the storage's elements on the CPU, its name, and
+# the device that it was saved from.
 Place = Callable[[Tensor, str, str], Tensor]
 
 
@@ -65,7 +66,10 @@ class _Storage(Internal):
 
 
 class TorchFile:
-    """Opening checks all of the pickle against the archive, and allocates no tensor."""
+    """An archive from `torch.save`.
+
+    Opening checks the whole pickle against the archive, without allocating any tensor.
+    """
 
     def __init__(self, name: str, contents: Contents, shared: bool = False) -> None:
         self.name, self._contents, self._shared = name, contents, shared
@@ -80,7 +84,8 @@ class TorchFile:
             self._check_size([member := self._member("data.pkl")], *PICKLE_LIMIT)
             with self._archive.open(member) as source:
                 self._pickle = source.read(member.file_size)
-            self.outline = self._evaluate(_without_memory)  # with tensors on the meta device
+            # The saved object, with its tensors on the meta device.
+            self.outline = self._evaluate(_without_memory)
             self._check_size([x.member for x in self._storages.values()], *STORAGES_LIMIT)
 
     def load(self, place: Place) -> Any:
@@ -94,7 +99,11 @@ class TorchFile:
         for storage, x in placed.items():
             is_whole = isinstance(x, Tensor) and x.is_contiguous() and x.dtype is storage.dtype
             fits = is_whole and x.nbytes == storage.member.file_size
-            require(fits, "load: map_location must return the elements that it was given")
+            require(
+                fits,
+                "load: a map_location function must return a contiguous tensor with the same "
+                "dtype and size as its argument",
+            )
         return self._evaluate(placed.__getitem__)
 
     @contextlib.contextmanager
@@ -113,9 +122,9 @@ class TorchFile:
         except KeyError:
             missing = f"it is a zip archive without {name[:200]!r}, which torch.save would write"
             raise ArgumentError(missing) from None
-        # The other methods expand all that they are given, however large that becomes.
+        # With other compression methods, zipfile puts no bound on how much one read expands.
         is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        require(is_plain, f"{name!r} is compressed, and not by deflate")
+        require(is_plain, f"{name!r} uses a compression method other than deflate")
         require(not member.flag_bits & 1, f"{name!r} is encrypted")
         is_stored = member.compress_type == zipfile.ZIP_STORED
         is_inside = 0 <= member.header_offset <= len(self._contents) - member.compress_size
@@ -131,7 +140,7 @@ class TorchFile:
     def _storage(self, identifier: Any) -> _Storage:
         tag, kind, key, saved_on, count = identifier
         is_named = tag == "storage" and type(key) is type(saved_on) is str and len(key) < 256
-        require(is_named and isinstance(kind, _StorageType), "it refers to something unknown")
+        require(is_named and isinstance(kind, _StorageType), "it has an invalid storage reference")
         if key not in self._storages:
             self._storages[key] = _Storage(self._member(f"data/{key}"), kind.dtype, saved_on)
         storage, (count,) = self._storages[key], _counts([count])
@@ -142,19 +151,20 @@ class TorchFile:
 
     def _read(self, storage: _Storage) -> Tensor:
         member, dtype = storage.member, storage.dtype
-        with self._archive.open(member) as source:  # which checks the member's own header
+        with self._archive.open(member) as source:  # opening checks the member's own header
             if self._shared and (mapped := self._mapped(member)) is not None:
                 return mapped.view(dtype)
             elements = empty(member.file_size // dtype.itemsize, dtype=dtype, device=devices.CPU)
             target = memoryview(elements.view(dtypes.uint8).numpy().data)
             for start in range(0, len(target), _PIECE):
                 piece = target[start : start + _PIECE]
-                piece[:] = source.read(len(piece))  # raises if that is too short
+                piece[:] = source.read(len(piece))  # raises if the member is too short
         return elements
 
     def _mapped(self, member: zipfile.ZipInfo) -> Tensor | None:
-        """The member's bytes where they lie in the file, if a tensor can use them there."""
-        start = member.header_offset + 30  # the header ends in the lengths of two further fields
+        """A view of the member's bytes in the mapped file, or None if they must be copied."""
+        # A member's header has 30 bytes. The last four give the lengths of two fields that follow.
+        start = member.header_offset + 30
         start += sum(struct.unpack("<HH", self._contents[start - 4 : start]))
         is_stored = member.compress_type == zipfile.ZIP_STORED and member.file_size
         if not is_stored or start % ALIGNMENT or isinstance(self._contents, bytes):
@@ -194,7 +204,11 @@ def _tensor(
 ) -> Tensor:
     shape, strides, (offset,) = _counts(shape), _counts(strides), _counts([offset])
     require(len(shape) == len(strides), "a tensor must have a stride for each size")
-    require(not flags, "a tensor was saved as a lazy conjugate or negative: resolve it first")
+    require(
+        not flags,
+        "a tensor was saved as a lazy conjugate or negative: in PyTorch, call resolve_conj() "
+        "and resolve_neg() before saving",
+    )
     meta: Meta = elements._meta.view(shape, strides, offset := offset * all(shape))
     layout = f"shape {tuple(shape)}, strides {tuple(strides)} and offset {offset}"
     fits = offset * elements.itemsize + meta.nbytes <= elements.nbytes
@@ -215,7 +229,7 @@ def _subclassed(rebuild: Function, kind: Any, arguments: Any, attributes: Any) -
 
 
 def _with_attributes(x: Tensor, attributes: Any) -> Tensor:
-    """Such as the marks that libraries put on weights. None may replace a part of the tensor."""
+    """Restore the attributes that libraries put on weights. None may hide a Tensor attribute."""
     for name, value in dict.items({} if attributes is None else attributes):
         is_free = type(name) is str and not hasattr(x, name) and not name.startswith("__")
         require(is_free, "it replaces an attribute of a tensor")
@@ -241,7 +255,7 @@ _GLOBALS: dict[str, Any] = {
 
 
 class TorchWeights(dict[str, Tensor]):
-    """A saved state dict, with the methods that `SafetensorsFile` has. It maps the file."""
+    """A state dict from `torch.save`, memory-mapped, with the methods of `SafetensorsFile`."""
 
     def __init__(self, file: File) -> None:
         self.name, contents = name_of(file), read_contents(file, writable=True)
@@ -251,7 +265,7 @@ class TorchWeights(dict[str, Tensor]):
         is_flat = isinstance(saved, dict) and all(
             isinstance(key, str) and isinstance(x, Tensor) for key, x in saved.items()
         )
-        require(is_flat, f"cannot load {self.name}: it must hold tensors by name, and no more")
+        require(is_flat, f"cannot load {self.name}: it must hold tensors by name, and nothing else")
         is_solid = not any(x.nbytes > x._storage.nbytes for x in saved.values())
         require(is_solid, f"cannot load {self.name}: a weight is larger than its storage")
         super().__init__({key: x.detach() for key, x in saved.items()})

@@ -1,7 +1,7 @@
-"""Evaluates a pickle of plain containers, and calls nothing but the functions that it is given.
+"""A restricted unpickler: it builds plain containers, and calls only the allowed functions.
 
-Python's own unpickler is not enough even with `find_class`: a few bytes can still make it allocate
-gigabytes, hash for ever, or set attributes on whatever was allowed.
+Python's own unpickler is unsafe even with a restricted `find_class`: a few bytes can still make it
+allocate gigabytes, hash for ever, or set attributes on the allowed objects.
 """
 
 from __future__ import annotations
@@ -19,12 +19,14 @@ _LITERALS = {
 }  # fmt: skip
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
-_LARGEST_KEY = 64  # values in a tuple that is hashed
-_COPIES_PER_BYTE = 8  # items that calls may go over, since a pickle can name one list many times
+_LARGEST_KEY = 64  # the most values in a tuple that is used as a key, which bounds hashing
+# A pickle can pass one long list to many calls, so the calls get a budget: in total they may
+# process this many items for each byte of the pickle.
+_COPIES_PER_BYTE = 8
 
 
 class Internal:
-    """It may be an argument of a call, but not a part of the result."""
+    """A value that a pickle may pass to a call, but may not include in its result."""
 
 
 class Function(Internal):
@@ -35,7 +37,7 @@ class Function(Internal):
 
 
 class _Arguments(tuple[Any, ...], Internal):
-    """A tuple that holds something internal."""
+    """A tuple that holds an `Internal` value, and is therefore internal itself."""
 
 
 def _plain(value: Any) -> Any:
@@ -80,7 +82,11 @@ _BUILT_IN = {
 
 
 def unpickle(data: bytes, allowed: Mapping[str, Any], persistent: Callable[[Any], Any]) -> Any:
-    """`allowed` has further globals by dotted name. `persistent` resolves persistent ids."""
+    """Evaluate a pickle.
+
+    `allowed` maps dotted names to the globals that the pickle may use besides the built-in
+    containers. `persistent` resolves the pickle's persistent ids.
+    """
     machine = _Machine({**_BUILT_IN, **allowed}, persistent, _COPIES_PER_BYTE * len(data))
     for opcode, argument, _ in pickletools.genops(data):
         machine.step(opcode.name, argument)
@@ -122,7 +128,7 @@ class _Machine:
                 require(is_known and "_metadata" in state, "it sets the state of an object")
                 target._metadata = state["_metadata"]
             case _:
-                value = self._value(opcode, argument)  # which may close a mark
+                value = self._value(opcode, argument)  # this may replace `self.stack`
                 self.stack.append(value)
 
     def _value(self, opcode: str, argument: Any) -> Any:
@@ -151,7 +157,7 @@ class _Machine:
         raise ArgumentError(f"its pickle uses the instruction {opcode}, which is not allowed")
 
     def _take(self, count: int | None) -> list[Any]:
-        """The last so many values, or all since the last mark."""
+        """Pop the top `count` values or, if `count` is None, all values since the last mark."""
         if count is None:
             items, self.stack = self.stack, self._outer.pop()
             return items

@@ -1,4 +1,4 @@
-"""Activation checkpointing: forward forgets what backward needs, and backward computes it again."""
+"""Activation checkpointing: backward recomputes intermediate results instead of storing them."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """`function(*args, **kwargs)`, keeping its arguments for backward and nothing in between.
+    """Call `function(*args, **kwargs)`, and save only its arguments for the backward pass.
 
-    Dropout always repeats its mask, and parameters always get their gradients, so neither
-    `use_reentrant` nor `preserve_rng_state` changes anything.
+    The backward pass runs the function again to recompute the intermediate results. Dropout always
+    repeats its mask, and parameters always get their gradients, so neither `use_reentrant` nor
+    `preserve_rng_state` changes anything.
     """
     modes = thread.modes
-    if (tracer := modes.tracer) is not None:  # a pass does the work: lazy/passes/recomputation.py
+    # In a graph, only mark the region. The pass in lazy/passes/recomputation.py does the rest.
+    if (tracer := modes.tracer) is not None:
         outer, tracer.region = tracer.region, tracer.region or object()
         try:
             return function(*args, **kwargs)
@@ -41,17 +43,30 @@ def checkpoint(
 
 
 class _Region:
-    """Stands in for the saved values of the nodes that one call recorded."""
+    """One checkpointed call in eager mode.
+
+    The first run drops the values that the call's tape nodes saved. When backward needs them, a
+    second run computes them again, with the same random state and the same modes.
+    """
 
     def __init__(self, run: Callable[[], Any], arguments: list[Any]) -> None:
         self._run, self._autocast = run, thread.modes.autocast
+        self._compiled_part = thread.modes.compiled_part
+        self._choices: list[bool] = []  # whether each call of a compiled function was replayed
         self._random_state = default_generator.get_state()
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         self._versions = [(x._storage, x._storage.version) for x in tensors]
         self._nodes: list[weakref.ref[Node]] = []
 
     def first_run(self) -> Any:
-        result, nodes = self._record()
+        outer = thread.modes.choose
+
+        def choose(decide: Callable[[], bool]) -> bool:
+            self._choices.append(outer(decide))
+            return self._choices[-1]
+
+        with switched(choose=choose):
+            result, nodes = self._record()
         self._nodes = [weakref.ref(node) for node in nodes]
         for node in nodes:
             node.saved, node.recompute = None, self._second_run
@@ -61,7 +76,7 @@ class _Region:
         nodes: list[Node] = []
 
         def observe(call: Any, operands: Any, outputs: Any, node: Node | None) -> None:
-            # A Function's saved values, and an inner checkpoint's, are their own affair.
+            # An `autograd.Function` or an inner checkpoint manages its own saved values.
             if node is not None and node.saved and not call.expr.runs_user_code:
                 nodes.append(node)
 
@@ -72,17 +87,23 @@ class _Region:
     def _second_run(self) -> None:
         if any(storage.version != version for storage, version in self._versions):
             raise RuntimeError("checkpoint: an argument has been modified by an inplace operation")
-        now = default_generator.get_state()
+        now, choices = default_generator.get_state(), iter(self._choices)
         default_generator.set_state(self._random_state)
         try:
-            with switched(grad_enabled=True, autocast=self._autocast):
+            with (
+                switched(grad_enabled=True, autocast=self._autocast),
+                switched(compiled_part=self._compiled_part, choose=lambda _: next(choices, False)),
+            ):
                 fresh = self._record()[1]
         finally:
             default_generator.set_state(now)
         nodes = [reference() for reference in self._nodes]
         pairs = [(node, again) for node, again in zip(nodes, fresh) if node is not None]
         if len(fresh) != len(nodes) or any(a.call.operands != b.call.operands for a, b in pairs):
-            raise RuntimeError("checkpoint: the function ran other ops the second time")
+            raise RuntimeError(
+                "checkpoint: the function ran different ops the second time, in backward; "
+                "it must run the same ops, on the same shapes, at every call"
+            )
         for node, again in pairs:
             node.saved, node.recompute = again.saved, None
 
@@ -94,7 +115,7 @@ def checkpoint_sequential(
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
 ) -> Any:
-    """Run `functions` in turn, in so many segments, all but the last of them checkpointed."""
+    """Run `functions` in order, split into `segments` groups. Checkpoint all but the last group."""
     stages = list(functions)
     require(0 < segments <= len(stages), f"expected 1 to {len(stages)} segments, got {segments}")
     size = len(stages) // segments

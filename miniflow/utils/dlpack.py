@@ -1,4 +1,4 @@
-"""DLPack, under PyTorch's other name for it."""
+"""`from_dlpack` and `to_dlpack`, at the path where `torch.utils.dlpack` has them."""
 
 from miniflow.interop import from_dlpack, to_dlpack
 

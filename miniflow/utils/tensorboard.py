@@ -1,4 +1,4 @@
-"""Logs for TensorBoard, by tensorboardX's writer. It needs the `tensorboard` extra."""
+"""Writes logs for TensorBoard through tensorboardX, which the `tensorboard` extra installs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ __all__ = ["SummaryWriter"]
 
 
 class SummaryWriter(tensorboardX.SummaryWriter):
-    """Has PyTorch's arguments, and its `add_*` methods take tensors on any device."""
+    """Writes TensorBoard logs. It has PyTorch's arguments, and takes tensors on any device."""
 
     def __init__(
         self,
@@ -35,11 +35,11 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         self.log_dir = self.logdir
 
     def get_logdir(self) -> str:
-        """The folder that the events go to."""
+        """The folder that the event files are written to."""
         return self.logdir
 
     def add_graph(self, *args: Any, **kwargs: Any) -> None:
-        """Raises: it needs TorchScript."""
+        """Raise NotImplementedError, because logging a graph needs TorchScript."""
         raise NotImplementedError("add_graph needs TorchScript; nn.Graph.report draws a graph")
 
 

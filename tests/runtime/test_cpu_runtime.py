@@ -14,7 +14,7 @@ from table import CASES
 
 import miniflow as flow
 from miniflow.ops.fused.attention import attention
-from miniflow.runtime import _native, cpu
+from miniflow.runtime import cpu
 
 # At least one case for each kind of kernel.
 SLICE = [
@@ -36,7 +36,7 @@ def run_python(*arguments, **environment):
     return subprocess.run(command, env=variables, cwd=TESTS.parent, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", sorted({*_native.instruction_sets()} - {cpu.INSTRUCTION_SET}))
+@pytest.mark.parametrize("name", sorted({*cpu.AVAILABLE_SETS} - {cpu.INSTRUCTION_SET}))
 def test_the_other_instruction_sets(name):
     table = [
         f"{TESTS}/ops/test_ops.py::test_values_and_gradients[{case}-cpu-{dtype}-eager]"
@@ -123,6 +123,7 @@ def count_threads_after_work():
         assert len(os.listdir("/proc/self/task")) >= 4, "the child has no workers of its own"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_job_gets_its_own_pool():
     flow.set_num_threads(4)

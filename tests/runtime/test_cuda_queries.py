@@ -52,4 +52,4 @@ def test_cuda_events_mark_work_in_order():
     with pytest.raises(RuntimeError, match="enable_timing"):
         first.elapsed_time(untimed)
     with pytest.raises(flow.TracingError, match="Event"):
-        flow.compile(lambda x: first.record())(x)
+        flow.compile(lambda x: first.record(), fullgraph=True)(x)

@@ -201,6 +201,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
 def test_saving_keeps_links_and_permissions(path):
     flow.save(1, path)
     path.chmod(0o640)
@@ -208,6 +209,9 @@ def test_saving_keeps_links_and_permissions(path):
     link.symlink_to(path)
     flow.save(2, link)
     assert (link.is_symlink(), flow.load(path), path.stat().st_mode & 0o777) == (True, 2, 0o640)
+
+
+def test_saving_needs_the_folder(path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         flow.save(1, path.with_name("missing") / "file")
 

@@ -39,7 +39,7 @@ def test_map_location_moves_storages_and_keeps_ties(device):
         row += 1
         assert whole.device.type == device and whole.tolist() == [[0, 1, 2], [4, 5, 6]]
     assert load(contents, map_location="meta")[1].is_meta
-    with pytest.raises(flow.ArgumentError, match="must return the elements"):
+    with pytest.raises(flow.ArgumentError, match="same dtype and size"):
         load(contents, map_location=lambda x, saved_on: x[:1])
 
 
@@ -102,7 +102,7 @@ BAD = {
     ],
     "without 'data/1'": [archive(tensor(key="1"))],
     "little-endian": [archive(tensor(), {"byteorder": b"big"})],
-    "not by deflate": [archive(tensor(), None, zipfile.ZIP_BZIP2)],
+    "other than deflate": [archive(tensor(), None, zipfile.ZIP_BZIP2)],
     "names 'torch.QInt8Storage'": [archive(tensor(kind="QInt8"))],
     "names 'torch.nn.Linear'": [archive(Call("torch.nn.Linear"))],
     "a class, a function or a bare storage": [

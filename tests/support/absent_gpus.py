@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+from unittest import mock
 
 import miniflow as flow
 from miniflow.base.meta import Meta
 from miniflow.core.call import make_plan, prepare
 from miniflow.core.modes import switched
+from miniflow.primitives.attention import problem
 from miniflow.runtime.backend import backend_of
 from miniflow.runtime.cpu import CpuBackend
 from miniflow.runtime.cuda import loader
@@ -15,7 +17,12 @@ from miniflow.runtime.host import HostStep
 from miniflow.runtime.plan import Gpu, round_up
 from miniflow.runtime.storage import BorrowedStorage
 
-TARGETS = {"sm_80": Gpu(80, 108, 163 << 10), "sm_90a": Gpu(90, 132, 227 << 10)}
+TARGETS = {
+    "sm_75": Gpu(75, 40, 64 << 10),
+    "sm_80": Gpu(80, 108, 163 << 10),
+    "sm_90a": Gpu(90, 132, 227 << 10),
+    "sm_120": Gpu(120, 170, 99 << 10),
+}
 CUDA = flow.device("cuda:0")
 
 
@@ -28,12 +35,16 @@ def on_gpu(meta):
 def kernels_of(function, gpu):
     """The kernels that the ops which `function` runs on the CPU would launch on `gpu`."""
     calls, kernels = {}, {}
-    with switched(observers=(lambda call, *_: calls.setdefault(call),)):
+    with (
+        switched(observers=(lambda call, *_: calls.setdefault(call),)),
+        mock.patch.object(problem, "backend_of", lambda device: PretendBackend(gpu)),  # wide heads
+    ):
         function()
     for call in calls:
         if call.view_offsets is None and "cuda" in call.expr.planned_on:
             operands, outputs = tuple(map(on_gpu, call.operands)), tuple(map(on_gpu, call.outputs))
             plan = make_plan(call.expr, operands, outputs, CUDA, gpu)
+            assert all(getattr(step, "shared_bytes", 0) <= gpu.shared_bytes for step in plan.steps)
             kernels.update((step.kernel, None) for step in plan.steps if step.kernel)
     return list(kernels)
 
@@ -93,7 +104,7 @@ def graph_kernels(function, gpu, monkeypatch):
 
 
 def compile_all(kernels, gpu):
-    from miniflow.runtime.cuda.nvrtc import compile_kernel
+    from miniflow.runtime.cuda.nvrtc import compile_kernel, target_for
 
     for kernel in kernels:
-        assert compile_kernel(kernel, gpu.capability).cubin.startswith(b"\x7fELF")
+        assert compile_kernel(kernel, target_for(gpu.capability)).image.startswith(b"\x7fELF")

@@ -34,3 +34,13 @@ def op_names(graph):
 
 def trace_count(graph):
     return len(graph._function.executables)
+
+
+def lazy_function(compiled):
+    return compiled._function if isinstance(compiled, flow.nn.Graph) else compiled.debug.__self__
+
+
+def counts(compiled):
+    """The traces that a graph or a compiled function keeps, and its eager calls."""
+    function = lazy_function(compiled)
+    return len(function.executables), function.eager_calls

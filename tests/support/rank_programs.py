@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from graphs import counts
 
 import miniflow as flow
 import miniflow.distributed as dist
@@ -45,6 +46,17 @@ def collectives():
     (seen,) = loader
     dist.all_reduce(total := (2**seen).sum())
     assert total.item() == 15
+
+
+def collectives_in_pieces():
+    """As tensors too long for one call of MPI travel."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("miniflow.distributed.mpi._MOST_AT_ONCE", 5)
+        ramp = flow.arange(13.0, device=device)
+        dist.all_gather(parts := [flow.empty_like(ramp) for _ in range(2)], ramp + rank)
+        dist.broadcast(sent := ramp * rank, 1)
+        dist.all_reduce(total := ramp + rank)
+    assert_close([*parts, sent, total], [ramp, ramp + 1, ramp, 2 * ramp + 1], rtol=0, atol=0)
 
 
 def collectives_in_a_graph():
@@ -160,6 +172,7 @@ def halves_equal_the_whole_in_a_graph():
             optimizer.step()
             optimizer.zero_grad()
         assert_same_weights(mine, whole)
+        assert make is compiled_step or counts(step) == (1, 0)
 
 
 def buckets_leave_during_backward():
@@ -221,6 +234,7 @@ def a_failed_backward_is_forgotten():
 
 def training():
     collectives()
+    collectives_in_pieces()
     collectives_in_a_graph()
     halves_equal_the_whole()
     halves_equal_the_whole_in_a_graph()

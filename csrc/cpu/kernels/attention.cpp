@@ -1,4 +1,11 @@
-// Attention's forward pass, a tile at a time, with a running softmax (Dao et al., 2022).
+// Attention's forward pass on the CPU, with a running softmax (Dao et al., 2022).
+//
+// `attend` takes a block of queries past the keys, a tile at a time. For each query it keeps the
+// largest score so far (the peak), the total of the weights exp(score - peak), and the weighted sum
+// of the values. When a tile raises the peak, the total and the sums are scaled down to match.
+// Dividing the sums by the total at the end gives the exact softmax, with no full score matrix.
+//
+// `decode` is a separate path for sequences of one query, as in text generation.
 #include "cpu/attention_tile.h"
 
 namespace {
@@ -15,8 +22,8 @@ struct Workspace {
   T totals[kMaxTileQueries];  // and the sum of its weights, exp(score - peak)
 };
 
-// Turns one vector of queries' scores into weights. Returns what to multiply earlier sums by, now
-// that the peak may have risen.
+// Turns the scores of one vector of queries into weights, and updates their peaks and totals.
+// Returns the factor that the earlier sums must be multiplied by, since the peak may have risen.
 template <class T>
 Vector<T> update_softmax(Block<T> scores, i64 keys, T* peaks, T* totals) {
   const auto larger = [](Vector<T> a, Vector<T> b) { return a > b ? a : b; };
@@ -43,6 +50,7 @@ void scale_columns(Block<T> x, i64 rows, Vector<T> factors) {
   for (i64 i = 0; i < rows; ++i) store(x.row(i), load(x.row(i)) * factors);
 }
 
+// Computes the output and the log-sum-exp of one block of queries.
 template <class T>
 void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_task,
             i64 first_query) {
@@ -77,8 +85,9 @@ void attend(const Head& head, const KeysAndValues<T>& packed, NextTask* next_tas
   for (i64 i = 0; i < queries; ++i) head.write_lse(first_query + i, w.peaks[i], w.totals[i]);
 }
 
-// A task takes one key head of one sequence. Where there are too few of those to go round, several
-// tasks take turns at its blocks of queries, which also evens out a causal mask's triangle.
+// A task takes one key head of one sequence. If those do not divide evenly among the threads,
+// several tasks take turns at a key head's blocks of queries. Taking turns also balances the work
+// under a causal mask, where later queries see more keys.
 template <class T>
 void attend_in_tiles(const AttentionParams& p) {
   const i64 width = tile_width(p), group = p.heads / p.key_heads, units = p.batch * p.key_heads;
@@ -96,7 +105,7 @@ void attend_in_tiles(const AttentionParams& p) {
   });
 }
 
-// The softmax of one row of products, for the keys from `first`, in place.
+// Turns one query's dot products with the keys from `first` on into probabilities, in place.
 template <class T>
 void softmax_row(const Head& head, T* row, i64 first, i64 keys, T* spare) {
   const AttentionParams& p = head.p;
@@ -125,8 +134,9 @@ void softmax_row(const Head& head, T* row, i64 first, i64 keys, T* spare) {
   head.write_lse(0, peak, total);
 }
 
-// The only query of `count` heads that share a key head. A tile would use one lane of each vector,
-// so here the keys lie along them instead, and the cache is read in place, once.
+// Attends with the single query of each of `count` heads that share a key head. A tile would use
+// only one lane of each vector, so here a vector's lanes are keys instead. The key and value cache
+// is read once, in place.
 template <class T>
 void decode(const Head& first, i64 count) {
   const AttentionParams& p = first.p;
@@ -168,7 +178,8 @@ void decode(const Head& first, i64 count) {
   out.row_stride = p.out.head_stride;
   unpack(out, sums, count, p.value_size, w.q);
 
-  // A NaN may have come from a value that the mask hides. Tiles know how to keep those out.
+  // A NaN may have come from a value that the mask hides. The tiled path skips hidden values, so
+  // such a head is computed again there.
   bool suspect[kMaxDotRows];
   for (i64 i = 0; i < count; ++i) suspect[i] = p.mask.kinds && !rescale(sums.row(i), pitch, T(1));
   for (i64 i = 0; i < count; ++i) {

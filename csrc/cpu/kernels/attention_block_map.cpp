@@ -1,4 +1,5 @@
-// Makes the map of a mask. A block's bits are a word for each key, with a bit for each query.
+// Computes a mask's block map (see common/block_map.h). On the CPU, a block's bits are one word for
+// each key, with a bit for each query.
 #include "common/attention.h"
 #include "cpu/matrix.h"
 
@@ -6,8 +7,8 @@ namespace {
 
 using namespace matrix;
 
-// One query's biases, where a boolean mask gives 0 or -inf. Returns the bias that a key must exceed
-// to be seen. The row is padded to whole blocks with its last value.
+// Reads one query's biases into `row`, where a boolean mask gives 0 or -inf, and pads the row to
+// whole blocks with its last value. Returns the bias that a key must exceed to be seen.
 template <class T>
 T read_biases(const BlockMapParams& p, T* row, i64 batch, i64 head, i64 query) {
   const i64 keys = p.keys, first = offset_of(p.bias, batch, query, head);
@@ -22,7 +23,7 @@ T read_biases(const BlockMapParams& p, T* row, i64 batch, i64 head, i64 query) {
   return near && p.is_only_mask ? kFarBias : -INFINITY;
 }
 
-// The blocks of 64 queries.
+// Maps one strip: the row of blocks that belongs to 64 queries.
 template <class T>
 void map_strip(const BlockMapParams& p, i64 strip) {
   const i64 matrix = strip / p.map.query_blocks, blocks = p.map.key_blocks;
@@ -35,7 +36,8 @@ void map_strip(const BlockMapParams& p, i64 strip) {
   std::fill_n(bits, blocks * kMaskBlock, 0);
   for (i64 i = 0; i < queries; ++i) {
     const T hidden = read_biases(p, row, matrix / p.heads, matrix % p.heads, first_query + i);
-    const u64 bit = (i + 1 < queries ? 1ull : ~0ull) << i;  // the last query stands for any beyond
+    // Where the queries end within the block, the last one's bit fills the remaining bits too.
+    const u64 bit = (i + 1 < queries ? 1ull : ~0ull) << i;
     for (i64 block = 0; block < blocks; ++block) {
       const T* biases = row + block * kMaskBlock;
       int kind = 0;

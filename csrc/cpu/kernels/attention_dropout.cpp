@@ -1,4 +1,4 @@
-// Attention's dropout as a tensor. Only the op's plain definition needs it written out.
+// Writes attention's dropout factors as a tensor. Only the op's `decompose` needs them stored.
 #include "common/attention.h"
 #include "cpu/kernel.h"
 

@@ -1,9 +1,11 @@
-// Attention's backward pass. Each tile's weights are computed again, from the saved log-sum-exp,
-// and used at once for all the gradients.
+// Attention's backward pass on the CPU. The forward pass stored no weights, so each tile's weights
+// P are computed again from the saved log-sum-exp, and used at once for all the gradients:
+//   dS = P * (dout v^T - mean), where mean is each query's dot product of dout and out
+//   dq = scale dS k,   dk = scale dS^T q,   dv = P^T dout
 #include "cpu/attention_tile.h"
 
-// A task sums the gradients of one key head's keys and values. To make more tasks, `parts` of them
-// may take turns at its blocks of queries; each then leaves its sums in `partial_sums`.
+// A task sums the gradients of one key head's keys and values. To make more tasks, `parts` tasks
+// may take turns at that head's blocks of queries. Each then leaves its sums in `partial_sums`.
 struct CpuAttentionGradParams {
   AttentionGradParams shared;
   i64 parts;
@@ -21,13 +23,13 @@ struct Workspace {
   T dout[kMaxTileQueries * kMaxColumns], dout_transposed[kMaxColumns * kMaxTileQueries];
   T dq_transposed[kMaxColumns * kMaxTileQueries];
   T weights[kTileKeys * kMaxTileQueries], dscores[kTileKeys * kMaxTileQueries];
-  T slopes[kTileKeys * kMaxTileQueries];  // of the cap
+  T slopes[kTileKeys * kMaxTileQueries];  // the derivatives of the cap
   T spare[2 * kTileKeys * kMaxTileQueries];
   T lse[kMaxTileQueries];
-  T means[kMaxTileQueries];  // of each query's weight gradients, under its softmax: dout . out
+  T means[kMaxTileQueries];  // each query's dout . out: the mean of its weights' gradients
 };
 
-// The gradients of one key head, in dense rows. That of the keys still lacks the scale.
+// The gradients of one key head, in dense rows. dk is multiplied by the scale only when written.
 template <class T>
 struct KeySums {
   Block<T> dk, dv;
@@ -53,7 +55,8 @@ MF_INLINE Scores weight_under(Scores lse, Scores score) {
   return weight_of(zero < excess ? zero : excess);  // rounding may overshoot
 }
 
-// From scores and the weights' gradients, to the weights that were used and the scores' gradients.
+// Works in place: w.weights goes from scores to the weights after dropout, and w.dscores from the
+// weights' gradients to the scores' gradients.
 template <bool kDropout, class T>
 void softmax_backward(Workspace<T>& w, const Tile<T>& tile, i64 width) {
   const i64 end = tile.keys * width;
@@ -90,7 +93,7 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
   const Block<T> q_transposed{w.q_transposed, width}, dout_transposed{w.dout_transposed, width};
   const Block<T> dq{w.dq_transposed, width}, weights{w.weights, width}, dscores{w.dscores, width};
 
-  const Block<T> out{w.dq_transposed, dout.row_stride};  // not needed once dq is
+  const Block<T> out{w.dq_transposed, dout.row_stride};  // borrows dq's memory until dq starts
   pack(q, head.query_rows(p.q, first_query), queries, p.head_size);
   pack(dout, head.query_rows(g.dout, first_query), queries, p.value_size);
   pack(out, head.query_rows(p.out, first_query), queries, p.value_size);
@@ -98,7 +101,8 @@ void attend_backward(const AttentionGradParams& g, const Head& head, const KeysA
   std::fill(dout.row(queries), dout.row(width), 0);
   copy(q_transposed, q.transposed(), q.row_stride, padded<T>(queries));
   for (i64 i = 0; i < width; ++i) w.lse[i] = i < queries ? head.lse<T>(first_query + i) : 0;
-  // With a bias the weights lack their division by the total. The gradients are linear in dout.
+  // With a bias, the recomputed weights are not yet divided by their total. Every gradient is
+  // linear in dout, so dividing dout instead gives the same result.
   for (i64 i = 0; i < queries && p.bias.data; ++i) {
     const T total = head.lse<T>(first_query + i, 1);
     if (total != 0) rescale(dout.row(i), dout.row_stride, 1 / total);
@@ -182,7 +186,7 @@ void join_parts(const CpuAttentionGradParams& c, i64 unit) {
 template <class T>
 void backward(const CpuAttentionGradParams& c) {
   const AttentionParams& p = c.shared.forward;
-  // Sequences or heads that add to the same bias gradient go to one task, which takes them in turn.
+  // Sequences or heads that add to the same bias gradient would race, so one task takes them all.
   const AttentionTensor& dbias = c.shared.dbias;
   const i64 batches = dbias.data && !dbias.batch_stride ? 1 : p.batch;
   const i64 heads = dbias.data && !dbias.head_stride ? 1 : p.key_heads;

@@ -1,4 +1,5 @@
-// A thread takes whole channels, so the passes after the first find their data in its cache.
+// Batch norm in training and its gradient, by the formulas in common/batch_norm.h. A thread takes
+// whole channels and makes several passes over each, so the later passes find the data in cache.
 #include "common/batch_norm.h"
 
 #include "cpu/rowwise.h"
@@ -7,7 +8,7 @@ namespace {
 
 constexpr i64 kRunLength = 2048;
 
-// Neighbouring elements of one channel, at the same place in each large tensor.
+// A run of neighbouring elements of one channel. It has the same offset in each large tensor.
 template <class T>
 struct Run {
   i64 dtype, first, count;
@@ -45,7 +46,7 @@ template <class T>
 void forward(const BatchNormParams& p, i64 channel, const SpareRows<T>& spare) {
   const BatchNormOperands& of = p.of;
   const double count = of.batch * of.length;
-  // Measured from the first element, so that an offset costs the sum no accuracy.
+  // Summing distances from the first element keeps the sum accurate when the mean is large.
   const T origin = *read_row(spare[0], of.x, of.dtype, channel * of.length, 1);
   double total = 0, squares = 0;
   for_each_run<T>(of, channel, [&](Run<T> run) {

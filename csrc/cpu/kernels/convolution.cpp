@@ -1,5 +1,8 @@
-// Convolution, as products of the filters with the unfolded images. As in gemm.cpp, a task makes
-// one patch of the result from slabs that fit its core's L2 cache, and shares nothing.
+// Convolution and its weight gradient, as matrix products with the unfolded images (im2col), which
+// cpu/unfold.h describes. The input's gradient is planned as further convolutions.
+//
+// As in gemm.cpp, a task computes one rectangle of the result (a patch) and shares nothing with
+// other tasks. It unfolds the images one slab at a time, where a slab fits its core's L2 cache.
 #include "cpu/unfold.h"
 
 namespace {
@@ -7,7 +10,7 @@ namespace {
 using namespace matrix;
 
 constexpr i64 kSide = kConvolutionBlock;  // the most rows and columns in a patch or a slab
-constexpr i64 kBandRows = 96;  // of the left operand, which are fetched or packed together
+constexpr i64 kBandRows = 96;  // rows of the left operand that are fetched or packed together
 
 enum Shelf { kSlabShelf, kRowsShelf, kSumsShelf, kUnfoldedShelf };
 
@@ -25,7 +28,8 @@ struct Cut {
 
 Cut cut_to_fit(i64 length, i64 unit) { return {length, ceil_div(length, kSide), unit}; }
 
-// Cuts the filters finer where `others` tasks for each piece would leave threads idle.
+// Cuts the filters into pieces, each of which makes `others` tasks. The pieces get smaller if
+// threads would otherwise be idle.
 Cut cut_filters(i64 filters, i64 others) {
   const i64 threads = pool::thread_count();
   i64 pieces = ceil_div(filters, kSide);
@@ -33,7 +37,7 @@ Cut cut_filters(i64 filters, i64 others) {
   return {filters, std::min(pieces, ceil_div(filters, 2 * kTileRows)), kTileRows};
 }
 
-// The places of y, in blocks that are each a piece of one image, or several whole ones.
+// The places (output pixels) of y, cut into blocks. A block is part of one image or several images.
 struct Blocks {
   i64 area;
   Cut images, within;
@@ -49,7 +53,7 @@ struct Blocks {
   }
 };
 
-// Channels of y as rows, if their `places` are evenly spaced; else a matrix without data.
+// Views y as a matrix of channels by `places`. Its data is null unless these are evenly spaced.
 Stored as_matrix(const ConvolutionTensor& y, i64 group, i64 channel, Places places) {
   Stored matrix{};
   places.for_each_run(y, [&](i64, i64 offset, i64 length) {
@@ -59,7 +63,7 @@ Stored as_matrix(const ConvolutionTensor& y, i64 group, i64 channel, Places plac
   return matrix;
 }
 
-// Calls body(column, matrix, columns) on each part of those rows that is a matrix.
+// Cuts `places` into evenly spaced runs, and calls body(column, matrix, columns) on each.
 template <class Body>
 void for_each_matrix(const ConvolutionTensor& y, i64 group, i64 channel, Places places,
                      const Body& body) {
@@ -70,7 +74,8 @@ void for_each_matrix(const ConvolutionTensor& y, i64 group, i64 channel, Places 
 
 template <class T>
 Block<T> spare_rows(i64 rows, i64 columns, Shelf shelf) {
-  const i64 pitch = padded<T>(columns) | kLanes<T>;  // an odd number of vectors, for the cache
+  // With a pitch of an odd number of vectors, the rows spread over the cache's sets.
+  const i64 pitch = padded<T>(columns) | kLanes<T>;
   return {scratch<T>(rows * pitch, shelf), pitch};
 }
 
@@ -100,7 +105,7 @@ struct Filters {
     return {channels, columns / taps, std::min(rows * w.strides[1], w.strides[2])};
   }
 
-  // In place, or else copied into dense rows.
+  // A band of the filters' rows: in place if they are dense, or else a dense copy.
   template <class T>
   Block<T> band(i64 filter, i64 column, i64 rows, i64 columns) const {
     const Stored matrix = from(filter, 0).from(0, column);
@@ -123,7 +128,7 @@ struct Filters {
   }
 };
 
-// About the memory that these rows and places of the unfolded images come from.
+// Prefetches roughly the memory that these rows and places of the unfolded images come from.
 Lookahead images_lookahead(const ConvolutionParams& p, i64 group, i64 row, i64 rows,
                            Places places) {
   const i64 width = p.y.sizes[4], area = p.y.sizes[3] * width, taps = p.w.sizes[3] * p.w.sizes[4];
@@ -138,7 +143,8 @@ Lookahead images_lookahead(const ConvolutionParams& p, i64 group, i64 row, i64 r
   return {channels, ceil_div(rows, taps), offset(at + places.count - 1) - offset(at) + halo + 1};
 }
 
-// y = w unfold(x), for some filters and the unfolder's places. `after` is fetched at the end.
+// Computes y = w unfold(x) for some filters and the unfolder's places. Near the end it prefetches
+// the images for the places `after`.
 template <class T>
 void convolve_patch(const ConvolutionParams& p, const Unfolder<T>& unfolder, Places places,
                     i64 group, i64 filter, i64 rows, Places after) {
@@ -244,7 +250,7 @@ void correlate_patch(const ConvolutionParams& p, Unfolder<T>& unfolder, const Bl
   }
 }
 
-// Here w is contiguous, and follows itself once for each part.
+// The weight gradient. Here w is contiguous, and holds one partial gradient for each part in turn.
 template <class T>
 void correlate(const ConvolutionParams& p) {
   const i64 groups = p.w.sizes[0], width = p.w.sizes[2] * p.w.sizes[3] * p.w.sizes[4];
@@ -273,12 +279,12 @@ void correlate(const ConvolutionParams& p) {
 
 }  // namespace
 
-// Writes y. No tensor is empty.
+// Writes y. No tensor may be empty.
 MF_EXPORT(convolution)(const ConvolutionParams& p) {
   with_real_type(p.x.dtype, [&](auto real) { convolve<decltype(real)>(p); });
 }
 
-// Writes w's gradient, given y's. There are no more parts than whole blocks of places, or one.
+// Writes w's gradient, given y's. `parts` is 1, or at most the number of full blocks of places.
 MF_EXPORT(convolution_weight_gradient)(const ConvolutionParams& p) {
   with_real_type(p.x.dtype, [&](auto real) { correlate<decltype(real)>(p); });
 }

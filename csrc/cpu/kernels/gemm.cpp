@@ -1,8 +1,13 @@
-// Matrix products. The result is cut into patches, one task each. A task takes b in slabs that
-// fit its core's L2 cache, and runs the rows of a past each, a band at a time. Tasks share nothing,
-// so there is no barrier, and no sum is split between them.
-#include <numeric>
-
+// Matrix products on the CPU, c = a b, blocked so that each level of cache is reused:
+//
+//   patch   a rectangle of c, which one task computes;
+//   slab    the patch's columns of b, cut short in depth (k) so that they fit the L2 cache;
+//   band    a group of the patch's rows of a, which are multiplied by the slab together;
+//   tile    the few rows and vectors of c whose sums stay in registers (cpu/microkernel.h).
+//
+// To pack an operand is to copy it into the dense layout and the compute type that the tiles read.
+// Tasks share nothing, so there is no barrier, and no sum is split between threads. Start reading
+// at `real_gemm` and `multiply_patch`.
 #include "cpu/interpreter.h"
 #include "cpu/microkernel.h"
 
@@ -13,8 +18,8 @@ struct MatrixStack {
   i64 strides[3];
 };
 
-// c[i] = a[i] b[i] scale + bias + addend[i], where the last three are optional and addend may be c.
-// With a scale, b holds int8.
+// c[i] = a[i] b[i] scale + bias + addend[i]. Scale, bias and addend are optional, and addend may be
+// c itself. With a scale, b holds int8.
 struct GemmParams {
   i64 batch;
   i64 m;
@@ -28,7 +33,8 @@ struct GemmParams {
   MatrixStack c;
 };
 
-// The formulas' columns are those of c, or half as many if they pair one half of c with the other.
+// A product with formulas to run on its result. The formulas have as many columns as c, or half as
+// many if they combine the left half of c with the right half, as a gated activation does.
 struct EpilogueGemmParams {
   GemmParams gemm;
   InterpreterParams epilogue;
@@ -41,14 +47,14 @@ using namespace matrix;
 constexpr i64 kSlabBytes = 256 << 10;
 constexpr i64 kMaxSlabDepth = 256;
 constexpr i64 kMaxPatchRows = 1024, kMaxPatchColumns = 2048;
-constexpr i64 kMaxCachedRows = 528;        // of a patch that an epilogue reads again
-constexpr i64 kBandRows = 96;              // of a, which are fetched or packed together
-constexpr i64 kFewRows = 12;               // too few to repay packing b
+constexpr i64 kMaxCachedRows = 528;        // the most in a patch that an epilogue reads again
+constexpr i64 kBandRows = 16 * kTileRows;  // rows of a that are fetched or packed together
+constexpr i64 kFewRows = 12;               // so few rows do not repay the cost of packing b
 constexpr i64 kProductsPerTask = 1 << 18;  // below this, handing work over costs more than doing it
 
 enum Shelf { kSlabShelf, kRowsShelf, kSumsShelf };
 
-// A rectangle of one result, and the parts of the operands that it is made from.
+// A rectangle of one result matrix, and the parts of the operands that it is computed from.
 struct Patch {
   i64 top, left, rows, columns, all_columns;
   Stored a, b, bias, addend, scale, c;
@@ -70,21 +76,23 @@ struct Patch {
     c = pick(p.c).from(i, j);
   }
 
-  // Whether tiles can finish their own sums, and store them straight into c.
+  // Whether tiles can add the bias and addend themselves, and store straight into c.
   template <class T>
   bool is_direct() const {
     const auto fits = [](const Stored& x) { return !x.data || x.has_dense_rows_of<T>(); };
-    // The two ways add the other terms at different times, so then all patches must choose alike.
+    // The direct and the staged path add bias and addend at different times, and so round
+    // differently. With either term, every patch must therefore choose the same path.
     const i64 width = bias.data || addend.data ? all_columns : columns;
     return width % kLanes<T> == 0 && !scale.data && fits(c) && fits(bias) && fits(addend);
   }
 
-  // Otherwise sums are gathered in scratch memory, which has a spare row for `finish`.
+  // Scratch memory for the sums of a patch that is not direct, with a spare row for `finish`.
   template <class T>
   Block<T> staging() const {
     return {scratch<T>((rows + 1) * padded<T>(columns), kSumsShelf), padded<T>(columns)};
   }
 
+  // Applies the scale, bias and addend to staged sums, and stores them in c.
   template <class T>
   void finish(Block<T> sums) const {
     for (i64 i = 0; i < rows; ++i) {
@@ -110,12 +118,13 @@ i64 piece_size(i64 count, i64 pieces, i64 unit) {
 template <class Body>
 void for_each_patch(const GemmParams& p, i64 most_rows, i64 most_columns, i64 row_unit,
                     i64 column_unit, const Body& body) {
-  // Reading b costs as much as a few rows of arithmetic, which counts when there are few.
+  // Reading b costs as much as a few rows of arithmetic, which matters when a has few rows.
   const i64 work = p.batch * (p.m + 8) * p.n * p.k;
   const i64 threads = std::clamp<i64>(work / kProductsPerTask, 1, pool::thread_count());
 
-  // Take the grid whose busiest thread has least to do. Every patch packs its own columns of b, and
-  // fetches its own rows of a: the overheads are those costs, in rows and columns of arithmetic.
+  // Choose the grid of patches that leaves the busiest thread the least work. Every patch packs its
+  // own columns of b and fetches its own rows of a. The two overheads express those costs as extra
+  // rows and columns of arithmetic.
   constexpr i64 kRowsOfOverhead = 8, kColumnsOfOverhead = 8;
   const i64 least_down = ceil_div(p.m, most_rows), least_across = ceil_div(p.n, most_columns);
   i64 rows = 0, columns = 0, best = 0;
@@ -141,14 +150,15 @@ void for_each_patch(const GemmParams& p, i64 most_rows, i64 most_columns, i64 ro
   });
 }
 
-// Whether tiles can walk across x's lines, `stride` elements apart, about as quickly as through a
-// packed copy. They must use whole cache lines, and lines a page apart would share one cache set.
+// Whether tiles can read x in place, in steps of `stride` elements, about as quickly as a packed
+// copy. Each vector must use a whole cache line, and the stride must be less than a page, since
+// lines that lie a page apart share one cache set.
 template <class T>
 bool is_walkable(const Stored& x, i64 stride) {
   return x.dtype == dtype_of<T> && kVectorBytes == kLineBytes && stride * sizeof(T) < 4096;
 }
 
-// Points the product at a slab of b, packed if need be into panels that are each one tile wide.
+// Points the product at a slab of b, first packing it if need be into panels one tile wide.
 template <class T>
 void set_slab(Product<T>& product, const Stored& b, i64 rows_served, i64 columns, i64 depth) {
   const bool readable = b.has_dense_rows_of<T>() && columns % kLanes<T> == 0;
@@ -159,7 +169,7 @@ void set_slab(Product<T>& product, const Stored& b, i64 rows_served, i64 columns
   constexpr i64 kWidth = kTileColumns<T>;
   product.b = {scratch<T>(depth * ceil_div(columns, kWidth) * kWidth, kSlabShelf), kWidth};
   product.panel_stride = depth;
-  // Either way b is read along its dense axis, which the hardware prefetches.
+  // In both layouts b is read along its dense axis, so that the hardware prefetches it.
   const i64 band = b.column_stride == 1 ? 8 : depth;
   for (i64 k = 0; k < depth; k += band) {
     for (i64 j = 0; j < columns; j += kWidth) {
@@ -169,16 +179,18 @@ void set_slab(Product<T>& product, const Stored& b, i64 rows_served, i64 columns
   }
 }
 
-// A band of a: in place, or else copied into dense rows.
+// Returns a band of a: in place if tiles can read it quickly, or else a dense copy.
 template <class T>
 Block<T> band_of(const Stored& a, i64 rows, i64 depth) {
   if (a.has_dense_rows_of<T>() || is_walkable<T>(a, a.column_stride)) return a.as<T>();
-  const i64 pitch = padded<T>(depth) | kLanes<T>;  // an odd number of vectors, for the cache's sake
+  // With a pitch of an odd number of vectors, the rows spread over the cache's sets.
+  const i64 pitch = padded<T>(depth) | kLanes<T>;
   const Block<T> copied{scratch<T>(rows * pitch, kRowsShelf), pitch};
   pack(copied, a, rows, depth);
   return copied;
 }
 
+// Multiplies every band of a by each slab of b in turn, while prefetching the next band and slab.
 template <class T>
 void multiply_patch(const Patch& patch, i64 k, i64 slab_depth) {
   const bool direct = patch.is_direct<T>();
@@ -201,7 +213,7 @@ void multiply_patch(const Patch& patch, i64 k, i64 slab_depth) {
       } else {
         next_band = Lookahead(patch.a.from(0, next), std::min(kBandRows, patch.rows), next_depth);
       }
-      if (left <= kBandRows && !next_slab.row) {  // any sooner, and it would be evicted again
+      if (left <= kBandRows && !next_slab.row) {  // if fetched sooner, it would be evicted again
         next_slab = Lookahead(patch.b.from(next, 0), next_depth, patch.columns);
       }
       product.a = band_of<T>(patch.a.from(top, done), rows, depth);
@@ -213,7 +225,7 @@ void multiply_patch(const Patch& patch, i64 k, i64 slab_depth) {
   if (!direct) patch.finish(sums);
 }
 
-// A few rows times a transposed matrix, as in decoding: bound by the time to read that matrix.
+// A few rows times a transposed matrix, as in decoding. Reading that matrix takes most of the time.
 template <class T>
 void dot_patch(const Patch& patch, i64 k) {
   const Block<T> a{scratch<T>(patch.rows * padded<T>(k), kRowsShelf), padded<T>(k)};
@@ -224,7 +236,7 @@ void dot_patch(const Patch& patch, i64 k) {
   patch.finish(sums);
 }
 
-// The depth sets the order of the sums, so it depends on the shape alone.
+// A slab's depth sets the order of the sums, so it must not depend on the number of threads.
 template <class T>
 i64 slab_depth(const GemmParams& p) {
   // With few rows the time goes into reading b, and shallow slabs read it in longer runs.
@@ -248,12 +260,14 @@ void real_gemm(const GemmParams& p) {
                  [&](const Patch& patch) { multiply_patch<T>(patch, p.k, depth); });
 }
 
-// The patches are cut from the first window of columns. Each also makes its match in the second.
+// The epilogue may combine two windows (ranges) of c's columns. Patches are cut from the first
+// window, and each task also computes the matching patch of the second before it runs the epilogue.
 template <class T>
 void real_gemm_with_epilogue(const GemmParams& p, const InterpreterParams& epilogue) {
   GemmParams window = p;
   window.n = epilogue.loop.space.width;
-  const i64 depth = slab_depth<T>(p), row_unit = std::lcm(kTileRows, epilogue.piece_rows);
+  const i64 depth = slab_depth<T>(p);
+  const i64 row_unit = epilogue.piece_rows > 1 ? epilogue.piece_rows : kTileRows;
   const auto make = [&](const Patch& x) {
     for (i64 left = x.left; left < p.n; left += window.n) {
       multiply_patch<T>(Patch(p, 0, x.top, left, x.rows, x.columns), p.k, depth);

@@ -1,3 +1,5 @@
+// Gathers (`take`) and scatters (`put`, `add_*`, `combine_runs_*`) on the CPU. See
+// common/indexing.h.
 #include "common/indexing.h"
 
 #include "cpu/kernel.h"
@@ -45,8 +47,8 @@ void for_each_stretch(const IndexingParams& p, i64 begin, i64 end, const Visit& 
   }
 }
 
-// Elements that may share a place lie in one block of this many. Writes keep their order if one
-// thread takes the whole block.
+// The size of the blocks of elements within which two writes may go to the same place. Such writes
+// keep their order if one thread takes the whole block.
 i64 meeting_block(const IndexingParams& p) {
   i64 block = 1;
   for (i64 axis = 0, inner = 1; axis < p.axes; ++axis) {
@@ -93,7 +95,8 @@ void combine_run(const RunsParams& p, i64 first) {
     gather_row(total, p.table, p.dtype, target, width, p.column_stride);
     for (i64 i = first; i < end; ++i) {
       const i64 row = corner + p.origins[i] * strides[1];
-      if (p.dtype == dtype_of<T> && strides[2] == 1 && i + 1 < end) {  // the rows lie far apart
+      // The rows lie far apart, where the hardware would not prefetch them.
+      if (p.dtype == dtype_of<T> && strides[2] == 1 && i + 1 < end) {
         const T* next = static_cast<const T*>(p.values) + corner + p.origins[i + 1] * strides[1];
         for (i64 k = 0; k < width; k += 64 / sizeof(T)) __builtin_prefetch(next + k);
       }

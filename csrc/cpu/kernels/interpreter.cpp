@@ -1,9 +1,14 @@
-// Interprets formulas a tile at a time. A register is a tile that stays in the cache, and an
-// instruction is a vector loop over it, so a chain of ops crosses memory once and the user needs no
-// compiler. miniflow/primitives/formula/cpu.py assembles the bytecode.
+// Runs formulas on the CPU by interpreting the bytecode from miniflow/primitives/formula/cpu.py.
 //
-// A tile is a few whole rows, or a segment of one. A value that is the same along a row, such as
-// the row's sum, takes one element for each row.
+// The work is cut into tiles that are small enough to stay in the cache. A tile is a few whole
+// rows, or a segment of one row. Each register of the bytecode holds one value of the formula for
+// the whole tile, and each instruction is a prebuilt vector loop over such registers. The cost of
+// dispatch is thus paid once per tile, a chain of ops reads and writes memory only once, and the
+// user needs no compiler.
+//
+// A value that is constant along a row, such as the row's sum, holds one element for each row
+// (`per_row`). common/loop.h explains groups, pieces and segments. The two kernels, `elementwise`
+// and `rowwise`, are at the end of this file.
 #include "cpu/interpreter.h"
 
 #include <string_view>
@@ -15,17 +20,19 @@
 namespace {
 
 constexpr i64 kLineBytes = 64;
-constexpr i64 kRun = 512;  // elements, for the instructions that need room of their own
+constexpr i64 kRun = 512;  // elements in the stack buffers that a few instructions need
 
+// One thread's interpreter: the current tile, and where each register's elements are.
 struct Machine {
   const InterpreterParams& p;
   char* scratch;
-  i64 row, rows, width;    // of this tile
-  i64 begin, count;        // its elements, which follow one another in the space
-  i64 piece, segment;      // of its task
-  bool is_first, is_last;  // tile of that task
+  i64 row, rows, width;    // the tile's first row, and its size
+  i64 begin, count;        // the tile's elements, which are consecutive in the space
+  i64 piece, segment;      // which task the tile belongs to
+  bool is_first, is_last;  // whether the tile is that task's first, or its last
   const void* registers[kMaxInstructions];
-  // Where the operands go on from the stretches last touched: what a slow instruction prefetches.
+  // For each operand that was just read or written, the address at which the next tile will
+  // continue. Slow instructions prefetch from these addresses.
   struct Stream {
     const char* next;
     i64 itemsize;
@@ -40,6 +47,7 @@ struct Machine {
     stream_count = 0;
   }
 
+  // Notes a stream that continues at data[offset].
   void expect(const void* data, i64 dtype, i64 offset) {
     with_type(dtype, [&](auto stored) {
       const char* next = static_cast<const char*>(data) + offset * sizeof(stored);
@@ -55,7 +63,8 @@ struct Machine {
     return static_cast<const T*>(registers[index]);
   }
 
-  // The place for an instruction's result: straight in the output, where that is dense.
+  // Returns where to write an instruction's result: straight into the output if the assembler has
+  // assigned one, or else into scratch memory.
   template <class T>
   T* define(const Instruction& in, bool may_be_output = true) {
     T* result = reinterpret_cast<T*>(scratch + in.tile);
@@ -67,8 +76,9 @@ struct Machine {
     return result;
   }
 
-  // Calls visit(position in the register, offset in the operand, length, stride) for each stretch
-  // of the register's first `total` elements that lies along one axis.
+  // Maps the register's first `total` elements to a strided operand. Calls visit(position in the
+  // register, offset in the operand, length, stride) for each run that lies along the innermost
+  // axis.
   template <class Visit>
   void for_each_run(const Instruction& in, i64 total, const Visit& visit) const {
     if (p.is_dense[in.operand]) return visit(0, begin, total, 1);
@@ -102,14 +112,14 @@ struct Machine {
     }
   }
 
-  // Enters the tile at a row and a column, which ends no later than the row `end`.
+  // Moves to the tile that starts at (first_row, column). The tile stops before the row `end`.
   void enter(i64 first_row, i64 end, i64 column) {
     row = first_row, rows = std::min(p.tile_rows, end - row);
     width = std::min(p.segment_width, p.loop.space.width - column);
     begin = row * p.loop.space.width + column, count = rows * width;
   }
 
-  // Gives the register of `in` the result of body(row in the tile), for each row.
+  // Sets each row's one element of the result to body(row within the tile).
   template <class T, class Body>
   void define_rows(const Instruction& in, const Body& body) {
     T* result = define<T>(in);
@@ -117,6 +127,7 @@ struct Machine {
   }
 };
 
+// A dense operand of type T is not copied: the register just points into it.
 template <class T>
 void load(Machine& m, const Instruction& in) {
   T* tile = m.define<T>(in, false);
@@ -183,7 +194,7 @@ void spread(Machine& m, const Instruction& in) {
   for (i64 r = 0; r < m.rows; ++r) std::fill_n(result + r * m.width, m.width, m.read<T>(in.a)[r]);
 }
 
-// From a register of type T, rounded to in.dtype, into a register of that dtype's compute type.
+// Rounds a register of type T to in.dtype, and holds the result in that dtype's compute type.
 template <class T>
 void cast(Machine& m, const Instruction& in) {
   with_type(in.dtype, [&](auto stored) {
@@ -221,7 +232,7 @@ void reduce(Machine& m, const Instruction& in) {
   });
 }
 
-// A sum of products, which so need no tile of their own.
+// row_sum(a * b) in one instruction, so that the products need no register of their own.
 template <class T>
 void row_dot(Machine& m, const Instruction& in) {
   m.define_rows<T>(in, [&](i64 r) {
@@ -264,7 +275,7 @@ void quarter_turn(Machine& m, const Instruction& in) {
   }
 }
 
-// Memory would idle while a slow instruction such as exp runs, so those prefetch as they go.
+// The memory bus would idle during a slow instruction such as exp, so slow ones also prefetch.
 constexpr bool is_slow(std::string_view formula) { return formula.find("math::") != formula.npos; }
 
 template <class T, bool SLOW, class Function>
@@ -292,7 +303,7 @@ void arithmetic(Machine& m, const Instruction& in, const Function& function) {
   compute(at, size - at);
 }
 
-// The commonest ops also take b as it is, with one element for each row.
+// Arithmetic in which b has one element for each row. This saves a `spread` for the commonest ops.
 template <class T, class Function>
 void arithmetic_by_row(Machine& m, const Instruction& in, const Function& function) {
   const T* x = m.read<T>(in.a);
@@ -306,6 +317,8 @@ void arithmetic_by_row(Machine& m, const Instruction& in, const Function& functi
 
 }  // namespace
 
+// Each instruction is exported once for each compute type, under a name such as add_float. The
+// assembler looks that name up, and puts the function's address into the bytecode.
 #define INSTRUCTION(name, Type, ...)                                        \
   MF_EXPORT(name##_##Type)(void* machine, const Instruction& instruction) { \
     using T = Type;                                                         \
@@ -379,7 +392,7 @@ MF_EXPORT(uniform_float)(void* machine, const Instruction& in) {
   });
 }
 
-// The whole space is one row, and a task is a segment of it.
+// The kernel for plain elementwise formulas. The space is one long row, cut into segments.
 MF_EXPORT(elementwise)(const InterpreterParams& p) {
   parallel_for(p.loop.space.segments, p.segment_width, [&](i64 first, i64 last) {
     Machine m(p);
@@ -390,6 +403,7 @@ MF_EXPORT(elementwise)(const InterpreterParams& p) {
   });
 }
 
+// The kernel for formulas with reductions or sums. A task runs the tiles of one piece's segment.
 MF_EXPORT(rowwise)(const InterpreterParams& p) {
   const Space& space = p.loop.space;
   const i64 tasks = space.rows / space.group_rows * space.pieces * space.segments;

@@ -1,11 +1,12 @@
+// Max pooling and its gradient on the CPU. A thread takes whole planes.
 #include "common/max_pool.h"
 
 #include "cpu/rowwise.h"
 
 namespace {
 
-// Offers one row of inputs to a row of outputs, a tap at a time so that the loop vectorises.
-// STRIDE is the stride, or 0 for one that the compiler need not know.
+// Updates a row of running maxima from one row of inputs. It takes one tap (position in the window)
+// at a time, so that the loop vectorises. STRIDE is the stride, or 0 to read it at run time.
 template <int STRIDE, class T>
 void offer_row(const PoolAxis& axis, const T* row, int row_place, T* best, int* places) {
   const i64 stride = STRIDE ? STRIDE : axis.stride;

@@ -1,3 +1,5 @@
+// Layer norm and RMS norm on the CPU, a row at a time. The backward pass also sums the gradients of
+// gamma and beta over each piece of the rows, and then adds up the pieces in a fixed order.
 #include "common/norm.h"
 
 #include "cpu/rowwise.h"
@@ -15,7 +17,7 @@ void forward(const NormParams& p, i64 first, i64 last) {
     const T* x = read(spare[2], p.x, row, width);
     T mean = 0;
     if (p.mean) {
-      // Measured from the first element, so that an offset costs the sum no accuracy.
+      // Summing distances from the first element keeps the sum accurate when the mean is large.
       const T origin = x[0];
       mean = origin + share * sum_over<T>(width, [&](auto at) { return at(x) - origin; });
       static_cast<T*>(p.mean)[row] = mean;

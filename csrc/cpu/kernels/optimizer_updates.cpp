@@ -1,3 +1,4 @@
+// Runs the rules of common/optimizer_updates.h over a list of tensors on the CPU.
 #include "common/optimizer_updates.h"
 
 #include "cpu/tensor_list.h"
@@ -30,7 +31,7 @@ void update_chunk(const UpdateParams& p, const ListChunk& chunk) {
     for (int s = 0; s < STATES; ++s) states[s].store(with.states[s], dtype, first, count);
     value.store(data, dtype, first, count);
     if (!with.shadow) continue;
-    value.open(data, dtype, first, count);  // as it was rounded
+    value.open(data, dtype, first, count);  // read back, so the shadow copies the rounded value
     scatter_row(value.at, with.shadow, with.shadow_dtype, first, count);
   }
 }

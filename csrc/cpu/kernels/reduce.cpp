@@ -1,3 +1,6 @@
+// Reductions, argmax and argmin on the CPU, over the middle axis of [outer, length, inner]. With an
+// inner size of 1, `reduce_rows` vectorises along the reduced axis. Otherwise `reduce_columns`
+// vectorises across the inner axis.
 #include "common/reduce.h"
 
 #include "cpu/rowwise.h"
@@ -6,7 +9,8 @@ namespace {
 
 constexpr i64 kTile = 512;
 
-// Short runs are combined in T, which vectorises, and the runs in Wide, so long sums stay accurate.
+// A short run is reduced in T, which vectorises. The runs' results are combined in the Wide type,
+// so that long sums stay accurate.
 template <class T>
 using Wide = std::conditional_t<is_same<T, float>, double, T>;
 
@@ -64,7 +68,7 @@ void reduce_columns(const ReduceParams& p) {
   });
 }
 
-// The first position of the extreme.
+// Finds the first position of the maximum or minimum.
 template <class Reducer, class T>
 void locate(const ReduceParams& p) {
   parallel_for(p.outer * p.inner, p.length, [&](i64 first, i64 last) {

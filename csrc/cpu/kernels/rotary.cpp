@@ -1,4 +1,5 @@
-// Finds the angles of a few tokens, which then stay in cache while every head uses them.
+// Rotary embedding on the CPU (see common/rotary.h). A task finds the cosines and sines of a few
+// tokens, which then stay in cache while every head uses them.
 #include "common/rotary.h"
 
 #include "cpu/kernel.h"
@@ -7,7 +8,8 @@ namespace {
 
 constexpr i64 kTokens = 16;
 
-// Series at half the angle and then the double-angle formulas: no branches, so it vectorises.
+// Uses Taylor series at half the angle, then the double-angle formulas. With no branches, a loop
+// over this function vectorises.
 inline void cos_and_sin(double turns, float& cos, float& sin) {
   const float h = float((turns - rint(turns)) * (kRadiansPerTurn / 2)), z = h * h;
   float half_cos = 1, half_sin = 1;
@@ -44,7 +46,8 @@ void turn_plane(const T* __restrict x, Angles<T> angles, T* __restrict y, i64 pa
   }
 }
 
-// `speeds` holds each pair's turns per position, and `spare` has room for two rows.
+// Finds the angles at one position, from the tables or else from `speeds`, which holds each pair's
+// turns per position. `spare` must have room for two rows.
 template <class T, int STEP>
 Angles<T> angles_at(const RotaryParams& p, i64 position, const double* speeds, T* spare) {
   T *cos = spare, *sin = spare + p.width;
@@ -59,13 +62,15 @@ Angles<T> angles_at(const RotaryParams& p, i64 position, const double* speeds, T
 #pragma omp simd
   for (i64 i = 0; i < pairs; ++i) {
     const i64 a = i * STEP, b = a + (STEP == 2 ? 1 : pairs);
-    cos_and_sin(position * speeds[i], cos[a], sin[a]);
-    cos[b] = cos[a], sin[b] = sin[a];
+    // These are locals because Clang would move a load of cos[a] above the store to it.
+    T cosine, sine;
+    cos_and_sin(position * speeds[i], cosine, sine);
+    cos[a] = cos[b] = cosine, sin[a] = sin[b] = sine;
   }
   return {cos, sin};
 }
 
-// `count` tokens of sequence b, from token `first`.
+// Rotates every head of `count` tokens of sequence b, starting at token `first`.
 template <class T, int STEP, bool TRANSPOSED>
 void turn_tokens(const RotaryParams& p, const double* speeds, i64 b, i64 first, i64 count) {
   const i64 heads = p.sizes[2], size = p.sizes[3], width = p.width, planes = p.planes;

@@ -1,3 +1,4 @@
+// Stable sort and top-k on the CPU. A thread takes whole rows, and sorts (key, position) pairs.
 #include "common/sort.h"
 
 #include <numeric>
@@ -13,7 +14,8 @@ struct Entry {
   }
 };
 
-// A byte at a time, from the lowest, for as many bytes as the keys span. Returns the sorted copy.
+// Sorts by one byte at a time, from the lowest, for as many bytes as the keys' range needs. Returns
+// whichever of the two arrays holds the result.
 Entry* radix_sort(Entry* entries, Entry* spare, i64 count) {
   i64 least = entries[0].key, most = least;
   for (i64 i = 0; i < count; ++i) {
@@ -36,8 +38,8 @@ void sort_row(const SortParams& p, i64 row) {
   auto* entries = static_cast<Entry*>(pool::scratch(2 * p.length * sizeof(Entry)));
   T* spare = reinterpret_cast<T*>(entries + p.length);
   const T* x = read_row(spare, p.x, p.dtype, row * p.strides[0], p.length, p.strides[1]);
-  // For a top-k, the candidates are cut back to k whenever they pile up, and most elements then
-  // fail one comparison with the worst that is left.
+  // For a top-k, the candidates are cut back to the best k whenever they pile up. Most later
+  // elements are then rejected by one comparison with the worst of those k.
   const i64 most = 4 * p.keep + 32;
   i64 count = 0, worst = highest<i64>();
   for (i64 i = 0; i < p.length; ++i) {

@@ -1,4 +1,4 @@
-// The norm of a list of tensors, and scaling such a list.
+// The two halves of gradient clipping: the joint norm of a list of tensors, and scaling them all.
 #include "cpu/tensor_list.h"
 
 namespace {

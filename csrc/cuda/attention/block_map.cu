@@ -1,8 +1,11 @@
-// Makes the map of a mask. A thread block takes 64 queries, and each warp a block of keys at a
-// time.
+// Computes a mask's block map (see common/block_map.h). A thread block takes 64 queries, and each
+// of its warps takes one block of keys at a time. A first pass finds each block's kind, and a
+// second writes the bits.
 #include "cuda/attention/masks.cuh"
 
-constexpr u32 kSomeFar = 8;  // hidden or added, which is known once all the keys have been read
+// A temporary kind, for a block with far keys. They count as hidden only if every query has a near
+// key, which is known once all the keys have been read.
+constexpr u32 kSomeFar = 8;
 
 template <class Bias>
 MF_INLINE Compute<Bias> bias_of(Bias element) {
@@ -10,7 +13,7 @@ MF_INLINE Compute<Bias> bias_of(Bias element) {
 }
 MF_INLINE float bias_of(bool is_seen) { return is_seen ? 0 : -math::infinity<float>(); }
 
-// Also sets the bit of each row that has a near key.
+// Returns a block's kind, and sets a bit of `near_rows` for each row that has a near key.
 template <int WIDTH, class Bias>
 MF_INLINE u32 kind_of(Matrix<Bias> block, u64& near_rows) {
   constexpr int kLanesInRow = kMaskBlock / WIDTH < kWarp ? kMaskBlock / WIDTH : kWarp;
@@ -31,10 +34,10 @@ MF_INLINE u32 kind_of(Matrix<Bias> block, u64& near_rows) {
       near_rows |= u64(is_near) << row;
     }
   }
-  return __reduce_or_sync(kAllLanes, kind);
+  return warp_or(kind);
 }
 
-// The lane's word for the fragment whose first row is `row`.
+// This lane's word of mask bits, for the fragment whose first row is `row`.
 template <class Bias>
 MF_INLINE u32 word_of(Matrix<Bias> block, int row, float hidden_from) {
   u32 word = 0;

@@ -1,4 +1,4 @@
-// Dropout on a fragment of probabilities.
+// Applies dropout to a fragment of probabilities, by the rule in common/attention.h.
 #pragma once
 #include "cuda/attention/sequence.cuh"
 
@@ -7,16 +7,17 @@ struct DropoutNumbers {
   u64 key;
 };
 
-// Which of a fragment's N elements dropout keeps: dropout_keeps, at one Philox call for 16.
+// Which of a thread's N elements dropout keeps. The verdicts are those of `dropout_keeps`, but one
+// Philox call serves 16 elements.
 template <bool ENABLED, bool TRANSPOSED, int N>
 struct DropoutMask {
-  u32 words[(N + 15) / 16 * 2][2];  // of verdicts: for each 16 x 16 tile, its even and odd columns
+  u32 words[(N + 15) / 16 * 2][2];  // verdicts for each 16 x 16 tile's even and odd columns
 
   MF_INLINE DropoutMask(const AttentionParams& p, const DropoutNumbers& numbers, int batch,
                         Corner at) {
     if constexpr (ENABLED) {
-      // A block covers two neighbouring rows of a tile. So the lanes of even rows draw for even
-      // tiles and those of odd rows for odd ones, and each gives the other its two words.
+      // A Philox block covers two neighbouring rows of a tile. So the lanes of even rows draw for
+      // even tiles, the lanes of odd rows draw for odd tiles, and they exchange two words each.
       const int odd = lane_row() % 2;
       const u64 first =
           dropout_block(p, batch, at.head, query_of<TRANSPOSED>(at, 0), key_of<TRANSPOSED>(at, 0));
@@ -62,7 +63,7 @@ struct DropoutMask {
     for (int i = 0; i < N; ++i) x[i] = apply(x[i], i);
   }
 
-  // The same on the result of round_fragment, in half the instructions.
+  // Applies dropout to the 16-bit pairs from round_fragment, in half the instructions of `apply`.
   MF_INLINE void apply_to_pairs(u32 (&pairs)[N / 2]) const {
     MF_UNROLL
     for (int i = 0; i < N * ENABLED; i += 2) {

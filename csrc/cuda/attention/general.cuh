@@ -1,13 +1,15 @@
-// What the general kernels share. They run on any GPU, with every dtype and option.
+// The tiling and the main loop of the general attention kernels, which run on any GPU, with every
+// dtype and option.
 //
-// A block keeps some rows of one head in shared memory, 16 to a warp, and streams the other side's
-// rows past them, STEP at a time. No score ever leaves the registers.
+// A block keeps some rows of one head resident in shared memory, 16 rows for each warp. It streams
+// the other side's rows past them in steps of STEP rows. In the forward pass, for example, queries
+// are resident, and keys and values are streamed. No score ever leaves the registers.
 #pragma once
 #include "cuda/attention/scores.cuh"
 #include "cuda/attention/warp_products.cuh"
 
-// Heads are padded to COLUMNS. Where a result that wide would not fit in the registers, several
-// blocks repeat the scores and each sums PART of its columns.
+// A head's size is padded to COLUMNS. If a result that wide would not fit in the registers, several
+// blocks compute the same scores, and each sums only PART of the result's columns.
 template <class Element, int COLUMNS, int PART, int WARPS, int STEP, int STAGES>
 struct Tiling {
   using T = Element;
@@ -29,12 +31,13 @@ struct Tiling {
     return reinterpret_cast<Compute<T>*>(resident(2).data) + (2 * stage + which) * STEP;
   }
 
-  // Calls load(column, stage) for each step of the walk, and later use(column, kind, stage) in the
-  // warps whose own step it is. With two stages, each step loads while the one before is in use.
+  // The main loop. Calls load(column, stage) for each step of the walk, and then use(column, kind,
+  // stage) in the warps whose rows see something in that step. A stage is a buffer in shared
+  // memory. With two stages, each step loads while the previous step is in use.
   template <class Walk, class Load, class Use>
   static MF_INLINE void stream(Walk walk, Load load, Use use) {
     int column = 0;
-    u32 kind = 0;  // of the step that is ready for use; zero if this warp has none
+    u32 kind = 0;  // the mask's kind for the loaded step; zero if this warp skips that step
     const auto note_step = [&] {
       column = walk.column(), kind = !walk.is_done() && walk.is_own() ? walk.kind : 0;
     };
@@ -50,8 +53,9 @@ struct Tiling {
   }
 };
 
-// The work of one block, counted from the fastest-changing: column part, row tile, head, sequence.
-// Later queries see more keys, so their tiles start first.
+// Decodes a block's index into its work. From the fastest-changing, the index counts column part,
+// row tile, head and sequence. Under a causal mask later queries see more keys, so `last_first`
+// starts their tiles first.
 template <class Config>
 struct Assignment {
   int column, row, head, batch;

@@ -1,7 +1,8 @@
-// The backward pass for any GPU: see score_gradients.cuh for the maths.
+// Attention's backward pass for any GPU, in two kernels. score_gradients.cuh has the maths.
 #include "cuda/attention/general.cuh"
 #include "cuda/attention/leaks.cuh"
 
+// Keeps queries resident and streams the keys past them, to sum dq. This kernel runs first.
 template <class Config, class Scoring, bool BIAS_GRADIENT>
 __global__ void __launch_bounds__(Config::kThreads)
     attention_query_gradient(MF_PARAMS(FlashGradParams) params) {
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   store_fragment(to, dq, {factor, factor}, q, my.warp_row);
 }
 
+// Keeps keys resident and streams the queries of all their query heads past them, to sum dk and dv.
 template <class Config, class Scoring>
 __global__ void __launch_bounds__(Config::kThreads)
     attention_key_gradients(MF_PARAMS(FlashGradParams) params) {

@@ -1,4 +1,10 @@
-// The forward pass for any GPU.
+// Attention's forward pass for any GPU, in the manner of FlashAttention (Dao et al., 2022). This is
+// the attention kernel to read first. cuda/tiles.cuh explains tiles and fragments.
+//
+// A block loads a tile of queries, and walks through the keys in steps. In each step a warp
+// multiplies its 16 queries by the keys, folds the scores into a running softmax, rescales its
+// output so far, and adds the probabilities times the values. With SPLIT, several blocks share the
+// keys of the same queries (see splits.cuh).
 #include "cuda/attention/general.cuh"
 #include "cuda/attention/leaks.cuh"
 #include "cuda/attention/splits.cuh"

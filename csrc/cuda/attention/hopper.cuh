@@ -1,8 +1,10 @@
-// What the Hopper kernels share. One block stays on each multiprocessor and works through tasks.
-// A task keeps some rows of one head resident, 64 to each consumer warpgroup, and streams the other
-// side's rows past them. A producer warp has TMA load tiles as far ahead as
-// shared memory allows, into the next task too; and while one consumer is at its exponentials,
-// another has the tensor cores.
+// The pipeline that attention's Hopper kernels share.
+//
+// One block stays on each multiprocessor and works through tasks. A task keeps some rows of one
+// head resident in shared memory, and streams the other side's rows past them. The warps have two
+// roles. One producer warp has the tensor memory accelerator (TMA) load tiles as far ahead as
+// shared memory allows, even into the next task. Each consumer, a warpgroup of four warps, computes
+// 64 of the resident rows. While one consumer computes exponentials, another uses the tensor cores.
 #pragma once
 #include "cuda/attention/scores.cuh"
 #include "cuda/hopper/ring.cuh"
@@ -10,16 +12,17 @@
 
 struct Task {
   Sequence s;
-  int head, row;  // of the resident tiles
-  int slot;       // that they are in
+  int head, row;  // the head and the first row of the resident tiles
+  int slot;       // which of the two resident buffers holds them
   int part;       // the first of a consumer's 64 rows within them
 };
 
-// The order of the tasks. A block that is free takes the next, so masks need no plan.
+// The order of the tasks. A free block takes the next task from a counter, which balances the work
+// under any mask.
 //
-// Neighbouring tasks are of one head, and share its streamed rows in the L2 cache. The last heads,
-// enough to go twice round the blocks, go together instead, with their longest tasks first under a
-// causal mask, so that all blocks finish at once.
+// Neighbouring tasks belong to one head, so they share its streamed rows in the L2 cache. The last
+// heads, enough for two tasks per block, are interleaved instead. Their longest tasks under a
+// causal mask go first, so that all blocks finish at the same time.
 template <bool TRANSPOSED>
 struct Schedule {
   const u32 rows_in_tile, heads, tiles, matrices, last_matrices;
@@ -31,12 +34,14 @@ struct Schedule {
         matrices(u32(p.batch) * heads),
         last_matrices(min(u32(steps_over(2 * gridDim.x, tiles)), matrices)) {}
 
-  // Each task ends in one claim, and the last of these leaves the counter at zero again.
+  // Takes the next task's number. Every task ends with one claim, and the last claim wraps the
+  // counter back to zero, ready for the next kernel.
   MF_INLINE u32 claim(u32* counter) const {
     return gridDim.x + same_in_warp(lane() == 0 ? atomicInc(counter, matrices * tiles - 1) : 0);
   }
 
-  // Each kernel starts with the heads that the one before is likely to have left in the cache.
+  // Decodes a task's number, and returns false if no such task exists. Each kernel starts with the
+  // heads that the previous kernel is likely to have left in the cache.
   MF_INLINE bool find(Task& task, u32 number) const {
     const u32 later = matrices * tiles - 1 - number;  // how many tasks follow
     const bool is_late = later < last_matrices * tiles;
@@ -48,7 +53,8 @@ struct Schedule {
   }
 };
 
-// RESIDENTS tiles stay for a task; a step streams two tiles, each through a slot of its own.
+// A task keeps RESIDENTS tiles in shared memory. Each step streams two tiles, and each of those
+// takes one of the ring's SLOTS buffers.
 template <class Element, int COLUMNS, int RESIDENTS, int CONSUMERS, int STEP, int SLOTS>
 struct Pipeline {
   using T = Element;
@@ -60,8 +66,8 @@ struct Pipeline {
   template <bool MASKED, bool TRANSPOSED>
   using Walk = ::Walk<MASKED, TRANSPOSED, kRows, 64, STEP>;
 
-  // Shared memory holds two tasks' resident tiles, the slots, their statistics, where each of the
-  // two tasks is, and the barriers.
+  // Shared memory holds, in order: the resident tiles of two tasks, the slots, each slot's
+  // statistics, the position (`place`) of each of the two tasks, and the barriers.
   static MF_INLINE Resident resident(int slot, int which) {
     return {shared_memory + (slot * RESIDENTS + which) * Resident::kBytes};
   }
@@ -79,8 +85,8 @@ struct Pipeline {
   Ring<SLOTS> stream = {residents.barriers + 4};
   const int warp = same_in_warp(threadIdx.x / kWarp);
 
-  u32 spread = 1;    // so many heads of tasks share a head of the resident tensors
-  int sending = -1;  // the resident slot that a consumer's last results are leaving from
+  u32 spread = 1;    // how many tasks share the query heads of one key head
+  int sending = -1;  // the resident slot from which TMA is still storing this consumer's results
 
   MF_INLINE int warp_row() const { return warp % 4 * 16; }
 
@@ -121,7 +127,7 @@ struct Pipeline {
     }
   }
 
-  // For the producer.
+  // The producer tells the consumers which task is next, and starts to load its resident tiles.
   MF_INLINE void announce(const Task& task, bool found, const TensorMap* maps) const {
     Barrier& full = residents.full(task.slot);
     *place(task.slot) = {task.s.batch, task.head, found ? task.row : -1};
@@ -160,7 +166,8 @@ struct Pipeline {
     return Walk<MASKED, TRANSPOSED>(p, task.s, head, task.row, task.row + task.part);
   }
 
-  // For a consumer. They swap rows from task to task, so that under a causal mask all do as much.
+  // A consumer waits for its next task, and gets false if there is none. The consumers reverse
+  // their order of rows from task to task, so that under a causal mask all do equal work.
   MF_INLINE bool receive(Task& task) {
     task.slot = residents.acquire();
     const int4 found = *place(task.slot);
@@ -170,8 +177,8 @@ struct Pipeline {
     return task.row >= 0;
   }
 
-  // Passes over the steps that only other consumers need, and says whether one of its own follows.
-  // It must hold no slot meanwhile, or the producer could not get past that one.
+  // Skips the steps that only other consumers need, and returns whether a step for this consumer
+  // follows. The caller must hold no slot, or the producer could not get past that slot.
   template <class Walk>
   MF_INLINE bool skip_to_own(Walk& walk) {
     MF_NO_UNROLL
@@ -182,8 +189,9 @@ struct Pipeline {
     return !walk.is_done();
   }
 
-  // A consumer's results leave through its rows of the resident tiles: meet_warpgroup, so
-  // that no warp is still reading them, then stage each result, and send.
+  // A consumer stores its results through its own rows of the resident tiles. It must first call
+  // `meet_warpgroup`, so that no warp is still reading those rows, then `stage` each result, and
+  // then call `send`.
   MF_INLINE void meet_warpgroup() const {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
   }
@@ -213,7 +221,8 @@ struct Pipeline {
     }
   }
 
-  // Frees the slot of the task before. By the end of a product it seldom has to wait.
+  // Frees the previous task's resident slot, once TMA has stored the results from it. When called
+  // at the end of a product, it seldom has to wait.
   MF_INLINE void release_sent() {
     if (sending >= 0 && is_sender()) {
       finish_sending();

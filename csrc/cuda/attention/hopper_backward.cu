@@ -1,4 +1,5 @@
-// The backward pass on Hopper: see score_gradients.cuh for the maths.
+// Attention's backward pass on Hopper: the two kernels of general_backward.cu, on the pipeline of
+// hopper.cuh. score_gradients.cuh has the maths.
 #include "cuda/attention/hopper.cuh"
 #include "cuda/attention/leaks.cuh"
 
@@ -10,7 +11,7 @@ struct KeyGradientMaps {
   TensorMap k_and_v[2], q, dout, dk_and_dv[2];
 };
 
-// Asks the L2 cache for what RowStatistics will read besides dout.
+// Prefetches `out` and the log-sum-exp into the L2 cache, for RowStatistics.
 template <class Pipe>
 MF_INLINE void prefetch_statistics(const AttentionParams& p, const TensorMap& out,
                                    const Task& task) {

@@ -1,4 +1,6 @@
-// The forward pass on Hopper, for 16-bit floats and whole sequences.
+// Attention's forward pass on Hopper, for 16-bit floats and for sequences that are neither packed
+// nor cut short by key lengths. The algorithm is that of general_forward.cu, on the pipeline of
+// hopper.cuh. Products run in the background here, so each step's softmax overlaps a product.
 #include "cuda/attention/hopper.cuh"
 #include "cuda/attention/leaks.cuh"
 
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
     float out[Pipe::kColumns / 2] = {};
     u32 probabilities[kStep / 4];
 
-    // Each turn takes a run of steps. Only a mask can leave a gap between two runs.
+    // Each turn takes a run of consecutive steps. Only a mask can leave a gap between two runs.
     MF_NO_UNROLL
     while (pipe.skip_to_own(walk)) {
       float scores[kStep / 2];
@@ -51,7 +53,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
       kept.apply_to_pairs(probabilities);
       int v = pipe.stream.acquire();
 
-      // Each step's softmax runs while the step before is multiplied by its values.
+      // Each step's softmax runs while the tensor cores multiply the previous step by its values.
       MF_NO_UNROLL
       while (walk.is_own()) {
         float scores[kStep / 2];
@@ -66,7 +68,8 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
         pipe.stream.release(k);
         softmax.absorb(scores, mask);
         pin(scores);
-        // Acquired early: its branch stops the assembler from hoisting the wait above the softmax.
+        // This is acquired early because its branch stops the assembler from moving the wait for
+        // `out` above the softmax.
         const int next_v = pipe.stream.acquire();
         finish_product<0>(out);
         pipe.stream.release(v);
@@ -90,7 +93,7 @@ __global__ void __launch_bounds__(Pipe::kThreads, 1)
     pipe.meet_warpgroup();
     pipe.stage(q, task, out, factor);
     pipe.send(task, &maps.out, 1);
-    __syncwarp();  // or the compiler takes the whole loop over tasks to be divergent
+    __syncwarp();  // without this, the compiler treats the whole loop over tasks as divergent
   };
 
   pipe.template run<false>(p, &maps.q, counter, produce, consume);

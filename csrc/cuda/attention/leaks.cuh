@@ -1,16 +1,16 @@
 // Keeps hidden keys and values out of the results, even if they are NaN or infinite.
 //
 // A tensor core multiplies a hidden row by zero, and 0 * NaN is NaN. Testing every tile for that
-// would slow every call. So a warp looks at its finished sums, and if a NaN may have come from a
-// hidden row it works them out again: straight from global memory, 16 keys at a time, by plain
-// multiply-adds that skip what is hidden.
+// would slow every call. So a warp checks only its finished sums. If a NaN may have leaked from a
+// hidden row, the warp computes the sums again on a slow path: straight from global memory, 16 keys
+// at a time, by plain multiply-adds that skip the hidden keys.
 #pragma once
 #include "cuda/attention/score_gradients.cuh"
 
 constexpr int kSquare = 8;  // a thread's elements of a 16 x 16 fragment
 
-// Whether some row's sums are not finite, although its statistic is. Where that is NaN too, as in a
-// run that has diverged, the row has earned its NaN.
+// Whether some row's sums are not finite although its statistic (the softmax's total, or delta) is.
+// If the statistic is NaN too, as in a run that has diverged, the row's NaN is a true result.
 template <class C, int N>
 MF_INLINE bool may_have_leaked(const C (&sums)[N], const C (&statistic)[2]) {
   C of_row[2] = {};
@@ -35,7 +35,7 @@ MF_INLINE void multiply_plainly(Compute<T> (&c)[kSquare], Matrix<T> a, Matrix<T>
   }
 }
 
-// One of a fragment's columns, for a thread's two rows.
+// Fetches one column of a fragment, in this thread's two rows, from the lane that holds it.
 template <class C>
 MF_INLINE Pack<C, 2> column_at(const C (&x)[kSquare], int column) {
   Pack<C, 2> own = {};
@@ -77,7 +77,8 @@ MF_INLINE void for_each_square(const AttentionParams& p, const Sequence& s, int 
   }
 }
 
-// The forward pass again, for a warp's queries, some keys, and the columns from `column`.
+// Repeats the forward pass on the slow path, for a warp's queries, the given keys, and the output's
+// columns from `column` on.
 template <class Scoring, class C, int N>
 MF_INLINE void redo_output(C (&out)[N], C (&factor)[2], const Scoring& scoring, const Sequence& s,
                            int head, int query, Span keys, bool with_sinks, int column) {
@@ -122,7 +123,7 @@ MF_INLINE void redo_query_gradient(C (&dq)[N], const RowStatistics<Scoring>& sta
   });
 }
 
-// Keys that the band hides from every query have no gradient, whatever they hold.
+// Zeroes the gradients of the keys that lie outside every query's band, even if they hold NaN.
 template <class C, int N>
 MF_INLINE void clear_unseen(C (&dk)[N], C (&dv)[N], const Sequence& s, int key) {
   const Span seen = s.band<false>().met_by(0, s.queries);

@@ -1,17 +1,19 @@
-// What the band and the mask hide: whole steps, which a Walk passes over, and single scores.
+// Applies the band (see sequence.cuh) and the mask's block map, at two scales. A Walk skips whole
+// steps in which nothing is seen, and a FragmentMask hides single scores within a step.
 #pragma once
 #include "cuda/attention/sequence.cuh"
 
-// A block's bits lie as [transposed or not][16 rows][lane]. A word is a lane's part of a fragment.
+// This lane's word of a block's bits, which covers the lane's elements of one fragment. The words
+// are laid out as [transposed or not][group of 16 rows][lane].
 MF_INLINE u32& bits_at(const BlockMap& map, u32 block, bool transposed, u32 row) {
   const u32 fragment = transposed * 4 + row % kMaskBlock / 16;
   return static_cast<u32*>(map.bits)[u64(block) * 8 * kWarp + fragment * kWarp + lane()];
 }
 
-// The bit of element i, among those of its row. In a word the second row's follow the first's.
+// Element i's bit among those of its row. In a word, the second row's bits follow the first row's.
 MF_INLINE constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
 
-// The kind of the blocks that some columns of a row lie in.
+// The combined kind of the blocks that COLUMNS columns of a row lie in.
 template <bool TRANSPOSED, int COLUMNS>
 MF_INLINE u32 kind_at(const BlockMap& map, int batch, int head, int row, int column) {
   u32 kind = 0;
@@ -23,19 +25,20 @@ MF_INLINE u32 kind_at(const BlockMap& map, int batch, int head, int row, int col
   return kind;
 }
 
-// Takes a warp through the steps of STEP columns in which a tile of ROWS rows sees something. Of
-// these rows OWN, from `own_row`, are the warp's or its warpgroup's.
+// Iterates over the steps of STEP columns in which a tile of ROWS rows sees anything. OWN of those
+// rows, starting at `own_row`, belong to this warp or warpgroup. `is_own` says whether those rows
+// see anything in the current step.
 template <bool MASKED, bool TRANSPOSED, int ROWS, int OWN, int STEP>
 struct Walk {
   const BlockMap& map;
   const int batch, head, row, own_row, end;
   Span own;
   int step;
-  u32 kind = kSomeSeen;  // of the own rows in this step
+  u32 kind = kSomeSeen;  // the mask's kind for the own rows in this step
 
-  // The lanes look up 32 steps at a time.
+  // With a mask, each lane looks up the kind of one step, so a warp looks 32 steps ahead.
   int first_looked_up;
-  u32 ahead = 0;  // a bit for each of those that is still to come
+  u32 ahead = 0;  // a bit for each of those steps that is seen and still to come
   u32 own_kinds;
 
   static MF_INLINE Span steps_of(const Sequence& s, int row, int count = ROWS) {
@@ -88,7 +91,8 @@ struct Walk {
   }
 };
 
-// Which of a fragment's N elements are seen. Make it early, since it may have to load them.
+// Which of a thread's N elements of a fragment are seen. Construct it well before its use, since
+// the constructor may have to load the mask's bits.
 template <bool MASKED, bool TRANSPOSED, int N>
 struct FragmentMask {
   const Sequence& s;

@@ -1,21 +1,25 @@
-// The backward pass on a fragment of scores. With P the probabilities and dP = dout @ v.T,
+// Attention's backward pass on a fragment of scores. With P the probabilities and dP = dout @ v.T,
 //   dS = P * (dP - delta), where delta is each query's dout . out,
 //   dq = scale * dS @ k,   dk = scale * dS.T @ q,   dv = P.T @ dout.
-// One kernel owns queries and sums dq; a second owns keys and sums dk and dv. Both work out dS,
-// which costs two more products than sharing it would, but needs no atomics and no float32 copy of
-// dq.
+//
+// P is recomputed as exp(score - shift), where the shift is the saved log-sum-exp. A query's shift
+// and delta are called its statistics.
+//
+// A first kernel owns queries and sums dq, and a second owns keys and sums dk and dv. Both compute
+// dS. That costs two more products than sharing it would, but needs no atomics and no float32 copy
+// of dq.
 #pragma once
 #include "cuda/attention/scores.cuh"
 
 struct FlashGradParams {
   AttentionGradParams gradients;
-  // What the first kernel leaves for the second: [batch, head, padded_queries], in the compute
-  // type.
+  // The statistics that the first kernel leaves for the second. Each is [batch, head,
+  // padded_queries], in the compute type.
   void* shifts;
   void* deltas;
   void* factors;  // null without a bias
   i64 padded_queries;
-  i64 spread;  // on Hopper, so many heads of dk and dv are parts of one key head's
+  i64 spread;  // on Hopper, each key head's dk and dv are written as so many partial sums
 };
 
 MF_INLINE i64 statistics_offset(const FlashGradParams& p, int batch, int head, int query) {
@@ -27,11 +31,11 @@ template <class Scoring>
 struct RowStatistics {
   using T = typename Scoring::T;
   using C = Compute<T>;
-  C shifts[2];  // the log-sum-exp as an exponent; infinite where all probabilities must be zero
+  C shifts[2];  // the log-sum-exp as an exponent; infinite if the query sees no key
   C deltas[2] = {};
-  C factors[2] = {1, 1};  // what puts right the rounding of a shift that a bias has made huge
+  C factors[2] = {1, 1};  // corrects the rounding error of a shift that a bias has made huge
 
-  // Works them out for a warp's 16 queries, and leaves a copy for the second kernel.
+  // Computes the statistics of a warp's 16 queries, and stores a copy for the second kernel.
   template <int COLUMNS>
   MF_INLINE void compute(const FlashGradParams& params, const Scoring& scoring, const Sequence& s,
                          int head, int query) {
@@ -54,7 +58,7 @@ struct RowStatistics {
       const C product = warp_reduce<4>(deltas[half], Sum());
       const bool blind = shifts[half] == -math::infinity<C>();
       if (blind) shifts[half] = math::infinity<C>();
-      // Dropout's gain is in `out`, but dP goes without it.
+      // `out` includes dropout's gain of 1 / (1 - p) but dP does not, so delta must lose it too.
       deltas[half] = blind ? 0 : product * C(1 - real_of(p.dropout_p));
       if (lane_column() != 0) continue;
       const i64 at = statistics_offset(params, s.batch, head, row);
@@ -71,7 +75,7 @@ struct RowStatistics {
   template <int COLUMNS>
   MF_INLINE void add_products(Matrix<T> out, Matrix<T> dout) {
     if (sizeof(T) == 2 && out.moves_in_chunks() && dout.moves_in_chunks()) {
-      // Every load is under way before the first is used.
+      // Start every load before using the first, so that their latencies overlap.
       constexpr int kLoads = sizeof(T) == 2 ? COLUMNS / 16 : 1;
       uint4 a[kLoads] = {}, b[kLoads] = {};
       MF_UNROLL
@@ -106,7 +110,7 @@ struct RowStatistics {
   MF_INLINE C factor(int i) const { return factors[half_of(i)]; }
 };
 
-// The same from memory, where a fragment's columns are queries.
+// The same statistics read from memory, in the second kernel, whose fragments' columns are queries.
 template <class C>
 struct ColumnStatistics {
   const C* shifts;
@@ -122,14 +126,15 @@ struct ColumnStatistics {
   }
 };
 
-// One fragment's way from the two products to dS, short of the scale and of dropout's gain.
+// Turns one fragment of the products q @ k.T and dout @ v.T into dS. The kernels apply the scale
+// and dropout's gain later, to their finished sums.
 template <class Scoring, bool TRANSPOSED, int N>
 struct FragmentGradient {
   using C = typename Scoring::C;
   const Scoring& scoring;
   const typename Scoring::template Mask<TRANSPOSED, N> mask;
   const typename Scoring::template Kept<TRANSPOSED, N> kept;
-  C slopes[N];  // of the cap
+  C slopes[N];  // the derivatives of the cap
 
   MF_INLINE FragmentGradient(const Scoring& scoring, const Sequence& s, Corner at, u32 kind)
       : scoring(scoring),
@@ -147,7 +152,8 @@ struct FragmentGradient {
     mask.hide(x, C(0));
   }
 
-  // Turns dP into dS. On the way it is the gradient of the bias, which goes to `dbias` if given.
+  // Turns dP into dS. Before the cap's derivative is applied, the value is the bias's gradient,
+  // which is added to `dbias` if that is given.
   template <class Statistics>
   MF_INLINE void score_gradients(C (&dp)[N], const C (&probabilities)[N],
                                  const Statistics& statistics,
@@ -158,7 +164,8 @@ struct FragmentGradient {
     if constexpr (Scoring::kMasked) mask.hide(dp, C(0));  // a hidden key or value may be NaN
   }
 
-  // The additions meet only where dbias is broadcast; a deterministic plan gives it every axis.
+  // Two atomic additions hit the same element only if dbias is broadcast. A deterministic plan
+  // therefore passes a dbias of full size, and sums it afterwards.
   MF_INLINE void add_bias_gradient(const AttentionTensor& dbias, const C (&ds)[N]) const {
     const Sequence& s = mask.s;
     C* data = static_cast<C*>(dbias.data) + offset_of(dbias, s.batch, 0, mask.at.head);

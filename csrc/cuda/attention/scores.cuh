@@ -1,4 +1,5 @@
-// What happens to a fragment of scores between attention's matrix products: cap, bias and softmax.
+// The work on a fragment of scores between attention's two matrix products: cap, bias and softmax.
+// An "exponent" here is a score in the units that Scoring::exp takes, which may be base 2.
 #pragma once
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/masks.cuh"
@@ -8,8 +9,8 @@ MF_INLINE void multiply(C (&x)[N], C factor) {
   MF_FOR_EACH(i, N) x[i] *= factor;
 }
 
-// The options that a kernel is built for, and the call's numbers, read and converted once. Bias is
-// void without a mask.
+// Holds the options that a kernel is compiled for, and the call's numbers, which are read and
+// converted once. `Bias` is the mask's element type, or void if there is no mask.
 template <class Element, class Bias, bool CAPPED, bool DROPOUT>
 struct Scoring {
   using T = Element;
@@ -21,15 +22,16 @@ struct Scoring {
   template <bool TRANSPOSED, int N>
   using Kept = DropoutMask<DROPOUT, TRANSPOSED, N>;
 
-  // With 16-bit operands, exponents are in base 2, and the scale and log2(e) fold into the
-  // multiply-add that comes before the exponential. Wider floats deserve better.
+  // With 16-bit operands, the kernels use the GPU's approximate base-2 instructions, and fold the
+  // scale and log2(e) into the multiply-add before the exponential. Wider floats use the precise
+  // functions.
   static constexpr bool kQuick = sizeof(T) == 2;
   static constexpr C kUnit = kQuick ? 1.4426950408889634 : 1;
 
   const AttentionParams& p;
   const C scale;
   C cap, scale_over_cap;
-  C gain = 1;  // of what dropout keeps; the kernels apply it once, to their results
+  C gain = 1;  // dropout's 1 / (1 - p), which the kernels apply once, to their results
   DropoutNumbers dropout;
 
   MF_INLINE explicit Scoring(const AttentionParams& p)
@@ -53,15 +55,16 @@ struct Scoring {
   static MF_INLINE C tanh(C x) { MF_QUICK_OR("tanh.approx.f32", math::tanh(x)); }
   static MF_INLINE C divide(C a, C b) { return kQuick ? __fdividef(a, b) : a / b; }
 
-  // Takes q @ k.T, and returns what to multiply it by for the scores.
+  // Applies the cap to x = q @ k.T, and returns the factor that turns x into the scores.
   template <int N>
   MF_INLINE C apply_cap(C (&x)[N]) const {
     if constexpr (CAPPED) MF_FOR_EACH(i, N) x[i] = tanh(x[i] * scale_over_cap);
     return CAPPED ? cap : scale;
   }
 
-  // Follows apply_cap, and returns what to multiply by for the exponents. A bias may be so large
-  // that only a factor of 1 leaves the difference of two exponents exact.
+  // Adds the bias after apply_cap, and returns the factor that turns x into exponents. With a bias
+  // that factor is 1: a bias may be so large that any other factor would make the difference of two
+  // exponents inexact.
   template <bool TRANSPOSED, int N>
   MF_INLINE C apply_bias(C (&x)[N], C factor, const Mask<TRANSPOSED, N>& mask) const {
     if constexpr (kBiased) {
@@ -83,20 +86,22 @@ struct Scoring {
     return 1;
   }
 
-  // The exponent of the score that has no value.
+  // The exponent of a query's sink: the extra score that has no value to go with it.
   MF_INLINE C sink(const Sequence& s, int head, int query) const {
     return *s.by_query<C>(p.sinks, head, 1).at(min(query, s.queries - 1), 0) * kUnit;
   }
 };
 
-// The softmax of two rows a thread, whose scores arrive a fragment at a time.
+// The softmax of a thread's two rows, whose scores arrive one fragment at a time. The weights are
+// relative to `top`, the largest exponent so far. Whenever that rises, the total and the output so
+// far are multiplied by `correction`. `finish` then gives the division by the total.
 template <class Scoring>
 struct OnlineSoftmax {
   using C = typename Scoring::C;
   const Scoring& scoring;
   C top[2] = {-math::infinity<C>(), -math::infinity<C>()};  // the largest exponent so far
-  C total[2] = {};                                          // of this thread's columns
-  C correction[2];  // turns what was relative to the previous top into what is to this one
+  C total[2] = {};                                          // the sum of this thread's weights
+  C correction[2];                                          // exp(previous top - new top)
 
   MF_INLINE void begin_with_sinks(const Sequence& s, int head, int query) {
     if (!scoring.p.sinks.data) return;
@@ -106,11 +111,12 @@ struct OnlineSoftmax {
     }
   }
 
-  // Turns q @ k.T into probabilities, except that they are not divided by the total.
+  // Turns q @ k.T into weights, which are probabilities that are not yet divided by their total.
   template <int N, class Mask>
   MF_INLINE void absorb(C (&x)[N], const Mask& mask) {
     C factor = scoring.apply_bias(x, scoring.apply_cap(x), mask);
-    if (!(factor > 0)) multiply(x, factor), factor = 1;  // or it would reorder the scores
+    // The search for the largest score below is right only if the pending factor is positive.
+    if (!(factor > 0)) multiply(x, factor), factor = 1;
     mask.hide(x, -math::infinity<C>());
 
     C largest[2] = {x[0], x[2]}, shift[2];
@@ -137,7 +143,7 @@ struct OnlineSoftmax {
     MF_FOR_EACH(i, N) out[i] *= correction[half_of(i)];
   }
 
-  // Completes the totals, and gives what to multiply each row of the result by.
+  // Adds up the totals across lanes, and sets the factor that normalises each row of the output.
   MF_INLINE void finish(C (&factor)[2]) {
     MF_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -146,8 +152,8 @@ struct OnlineSoftmax {
     }
   }
 
-  // The log-sum-exp as an exponent. Its second part is the total of the weights under that shift,
-  // which is 1 but for what the first part has lost to rounding.
+  // Writes the log-sum-exp, as an exponent. With a bias, a second number follows: the weights'
+  // total relative to the first number. It would be 1 if the first number had not been rounded.
   static MF_INLINE void write_lse(C* lse, C top, C total) {
     const C shift = lse[0] = top + Scoring::log(total);
     if (Scoring::kBiased) lse[1] = total * Scoring::exp(top - shift);

@@ -1,5 +1,7 @@
-// Where a sequence's rows are, and which of them meet. A fragment's rows are queries and its
-// columns keys; where it is TRANSPOSED they change places.
+// Finds a sequence's rows in memory, and which keys each query may see before any mask is applied.
+//
+// A fragment's rows are queries and its columns are keys. Where a template says TRANSPOSED, as in
+// the kernel for dk and dv, the rows are keys and the columns are queries.
 #pragma once
 #include "common/attention.h"
 #include "cuda/tiles.cuh"
@@ -14,11 +16,11 @@ struct Span {
   MF_INLINE Span in_steps(u32 step) const { return {int(first / step), steps_over(end, step)}; }
 };
 
-// Row r meets the columns from r + low to r + high.
+// The diagonal band that causality and a window leave: row r sees columns r + low to r + high.
 struct Band {
   int rows, columns, low, high;
 
-  // The columns that the rows [first, first + count) meet between them.
+  // The columns that at least one of the rows [first, first + count) sees.
   MF_INLINE Span met_by(int first, int count) const {
     const Span met = {max(0, first + low), min(columns, min(first + count, rows) + high)};
     return first < rows && met.first < met.end ? met : Span{0, 0};

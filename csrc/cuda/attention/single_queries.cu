@@ -1,19 +1,24 @@
-// The forward pass where there is so little to do that only its latency counts, as in decoding one
-// sequence. A block takes one query of one head. Its teams of lanes each take a few keys at a time,
-// straight from global memory, and their softmaxes are merged at the end.
+// Attention's forward pass for calls so small that only latency counts, as in decoding one
+// sequence. A block takes one query of one head, and uses no tensor cores. A team is the few lanes
+// that together hold one key. Each team takes a few keys at a time, straight from global memory,
+// and keeps its own running softmax. The teams' results are merged at the end.
 #include "cuda/attention/splits.cuh"
 #include "cuda/rowwise.cuh"
 
 constexpr int kSingleQueryThreads = 256;
 
-// The sequence that a row of q belongs to, or -1. Every sequence is checked on the way.
+// The packed sequence that a row of q belongs to, or -1. This also validates every sequence.
 MF_INLINE int sequence_with(const AttentionParams& p, int row) {
   int found = -1;
   for (int batch = lane(); batch < p.batch; batch += kWarp) {
     const AttentionSequence s = sequence_of(p, batch);
     if (s.first_query <= row && row < s.first_query + s.queries) found = batch;
   }
+#if __CUDA_ARCH__ < 800
+  return warp_reduce(found, [](auto a, auto b) { return a > b ? a : b; });
+#else
   return __reduce_max_sync(kAllLanes, found);
+#endif
 }
 
 // A weighted sum of values, with the weights' total, both relative to the exponent `top`.
@@ -33,7 +38,7 @@ struct Partial {
   }
 };
 
-// A boolean mask comes as p.bias, and is read as it is.
+// A boolean mask arrives as p.bias. This kernel reads the mask itself, and not its block map.
 template <class Scoring, int COLUMNS, bool SPLIT>
 __global__ void __launch_bounds__(kSingleQueryThreads)
     attend_single_queries(MF_PARAMS(FlashParams) params) {
@@ -50,7 +55,9 @@ __global__ void __launch_bounds__(kSingleQueryThreads)
     return static_cast<T*>(x.data) + offset_of(x, outer, row, head);
   };
 
-  enter_kernel([&] {  // the cache has left the L2 since the last token; a wrong guess does no harm
+  // Prefetch the keys and values, which have left the L2 cache since the previous token. Their
+  // position is only a guess at this point, but a wrong guess does no harm.
+  enter_kernel([&] {
     const int first = p.key_starts ? p.key_starts[min(row, u32(p.batch) - 1)] : 0;
     MF_FOR_EACH(i, (SPLIT ? 0 : 2)) {
       const u32 guess = first + min(i * kSingleQueryThreads + threadIdx.x, u32(p.keys) - 1);

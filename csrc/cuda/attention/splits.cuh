@@ -1,5 +1,6 @@
-// With few queries, as in decoding, several blocks may split the keys between them. Each then
-// writes a result of its own, and merge_splits weighs them together.
+// With few queries, as in decoding, there are too few blocks to fill the GPU, so several blocks may
+// split the keys between them. Each writes its own output and log-sum-exp. merge_splits then
+// averages the outputs, weighted by each split's share of the softmax.
 #pragma once
 #include "cuda/attention/scores.cuh"
 
@@ -30,7 +31,8 @@ __global__ void merge_splits(MF_PARAMS(FlashParams) params) {
   top = warp_reduce(top, Max());
   _Pragma("unroll 8") for (int i = 0; i < splits; ++i) {
     const C own = lse[i * lse_stride], part = parts[i * params.results * p.value_size + column];
-    const bool blind = own == -math::infinity<C>();  // then its part may not have been written
+    // A split that saw no key may not have written its part.
+    const bool blind = own == -math::infinity<C>();
     const C own_total = in_parts ? lse[i * lse_stride + 1] : 1;
     const C weight = blind ? 0 : Scoring::exp(own - top) * own_total;
     total += weight;

@@ -1,5 +1,5 @@
-// Attention's two kinds of matrix product, by one warp: on tensor cores (mma.sync) for 16-bit
-// floats, and by plain multiply-adds, with the same fragments, for float and double.
+// Attention's two kinds of matrix product, each done by one warp. 16-bit floats use the tensor
+// cores (mma.sync). Float and double use plain multiply-adds, on fragments of the same layout.
 #pragma once
 #include "cuda/mma.cuh"
 
@@ -53,7 +53,7 @@ MF_INLINE void accumulate(Compute<T> (&c)[N], const Compute<T> (&a)[DEPTH / 2],
     }
   } else {
     MF_NO_UNROLL
-    for (int owner = 0; owner < 4; ++owner) {  // of the four lanes that hold a row of a
+    for (int owner = 0; owner < 4; ++owner) {  // each of the four lanes that hold a row of a
       MF_UNROLL
       for (int i = 0; i < DEPTH / 2; ++i) {
         const T left = __shfl_sync(kAllLanes, a[i], owner, 4);

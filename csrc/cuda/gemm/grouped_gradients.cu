@@ -1,9 +1,11 @@
-// The weight and bias gradients of many small linear layers, in one launch.
+// Computes the weight and bias gradients of many small linear layers in one launch. The blocks are
+// numbered through all the layers. The bias gradient is a product with a matrix of ones, so it runs
+// on the tensor cores too.
 #include "cuda/mma.cuh"
 
 constexpr int kMaxLayers = 48;
 constexpr int kGradientTile = 64;
-constexpr int kGradientStep = 256;  // rows
+constexpr int kGradientStep = 256;  // the rows of dy and x that a block loads at a time
 
 // dw = dy.T @ x, and db = the column sums of dy.
 struct LayerGradients {
@@ -23,7 +25,7 @@ struct GroupedGradientsParams {
   LayerGradients layers[kMaxLayers];
 };
 
-// A block takes a square of one dw, and each of its four warps 16 rows of that.
+// A block computes one square tile of one dw, and each of its four warps computes 16 rows of it.
 template <class T>
 __global__ void __launch_bounds__(128) grouped_gradients(MF_PARAMS(GroupedGradientsParams) p) {
   enter_kernel();

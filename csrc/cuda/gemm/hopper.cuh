@@ -1,24 +1,26 @@
-// A 16-bit matrix product for Hopper, whose results pass through formulas on their way out.
-// miniflow/primitives/gemm/hopper.py writes the kernel, which gives `run` those formulas.
+// A 16-bit matrix product for Hopper, with an epilogue: formulas that run on the result before it
+// reaches global memory. miniflow/primitives/gemm/hopper.py generates the kernel, which passes
+// those formulas to `run`.
 //
-// One block stays on each multiprocessor, and works through tiles of 128 rows. Its warps have three
-// roles, which all run at once, each on a tile of its own if need be:
+// One block stays on each multiprocessor, and works through tiles of 128 rows of the result. Its
+// warps have three roles, which run at the same time and may be at different tiles:
 //
-//   the producer    has TMA load a and b into a ring of slots, 64 of the depth at a time;
+//   the producer    has TMA load a and b into a ring of slots, 64 of the depth (k) at a time;
 //   two consumers   multiply 64 rows each, and leave the rounded results in shared memory;
 //   two finishers   run the formulas on those, while the tensor cores are busy with the next tile.
 //
-// The blocks of a cluster take tiles that lie one above the other. They need the same columns of b,
-// so each loads a part of those for all.
+// A consumer is a warpgroup, and a finisher is three or four warps. cuda/hopper/ explains TMA, the
+// ring and warpgroups. The blocks of a cluster take tiles that lie one above the other. They need
+// the same columns of b, so each block loads a share of those columns for the whole cluster.
 #pragma once
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/wgmma.cuh"
 #include "cuda/loop.cuh"
 
 struct HopperGemmHead {
-  Space space;  // of the formulas: the rows of the result, and the columns of one window
+  Space space;  // what the formulas iterate over: the result's rows, and one window's columns
   i64 depth;
-  i64 second_window;  // its first column
+  i64 second_window;  // the first column of the second window
   const void* bias;   // may be null
 };
 
@@ -31,13 +33,14 @@ struct GemmMaps {
   TensorMap a, b;
 };
 
-// A tile is COLUMNS wide. With two WINDOWS, as for a gate, half of those come from each half of b,
-// so that the formulas see both of a pair. For ACROSS, see multiply_slice.
+// A tile is COLUMNS wide. A window is a range of the result's columns that the formulas read. A
+// gated activation has two WINDOWS. Half of a tile's columns then come from each window, so that
+// the formulas see both elements of a pair. For ACROSS, see multiply_slice in wgmma.cuh.
 template <class T, int COLUMNS, int WINDOWS, int SLOTS, int CLUSTER, bool A_ACROSS, bool B_ACROSS,
           bool BIASED>
 struct HopperGemm {
   static constexpr int kWindow = COLUMNS / WINDOWS, kBoxes = COLUMNS / 64;
-  // A thread has too few registers for a wider instruction.
+  // One instruction multiplies a strip of the columns. For 256, a thread has too few registers.
   static constexpr int kStrip = COLUMNS == 256 ? 128 : COLUMNS, kStrips = COLUMNS / kStrip;
   static constexpr int kFinishers = COLUMNS == 192 ? 3 : 4;  // warps for each consumer
   using Sums = float[kStrips][kStrip / 2];
@@ -45,15 +48,16 @@ struct HopperGemm {
   using Results = Tile<T, 64, COLUMNS>;
   static constexpr int kSlotBytes = (2 + kBoxes) * Box::kBytes;
 
-  // What passes between a consumer and its finisher.
+  // The shared memory by which a consumer and its finisher hand tiles to each other.
   struct alignas(16) Handover {
-    u32 bias[COLUMNS / 2];  // in pairs, ordered so that each lane finds its own side by side
-    Barrier ready;          // the results have room, and the bias is that of the tile after them
+    u32 bias[COLUMNS / 2];  // in pairs, ordered so that a lane's columns are adjacent
+    Barrier ready;          // the results' buffer is free, and `bias` holds the following tile's
+    // The consumer has stored its results, and has read `bias`.
     Barrier filled;
   };
 
   // Shared memory holds the slots, each consumer's results and handover, and the ring's barriers.
-  static MF_INLINE Box box(int slot, int number) {  // two of a, and then those of b
+  static MF_INLINE Box box(int slot, int number) {  // a slot holds two boxes of a, then b's
     return {shared_memory + slot * kSlotBytes + number * Box::kBytes};
   }
   static MF_INLINE Results results(int half) {
@@ -69,11 +73,12 @@ struct HopperGemm {
             half = warp < 8 ? warp / 4 : (warp - 8) / kFinishers;
   const int steps = ceil_div(p.depth, 64);
   const u32 down = ceil_div(p.space.rows, 128 * CLUSTER), across = ceil_div(p.space.width, kWindow);
-  u32 parity = 0;  // of the handover's barriers
+  u32 parity = 0;  // the phase of the handover's barriers
 
   MF_INLINE explicit HopperGemm(const HopperGemmHead& p) : p(p) {}
 
-  // Calls formulas(at) in the finishers, for each tile. At is a Loop for one warp.
+  // Gives each warp its role. The finishers call formulas(at) for each tile, where `At` is a Loop
+  // (see cuda/loop.cuh) for one warp.
   template <class At, class Formulas>
   MF_INLINE void run(const GemmMaps& maps, const StridedOperand* operands, Formulas formulas) {
     enter_kernel([&] { set_up(maps); });
@@ -106,7 +111,8 @@ struct HopperGemm {
     }
   }
 
-  // Each thread starts with 96. Only the widest tile's sums need more.
+  // Moves registers between the roles. Each thread starts with 96, and only the sums of the widest
+  // tile need more.
   template <int COUNT>
   static MF_INLINE void keep_registers() {
     if constexpr (COLUMNS == 256 && COUNT > 96) {
@@ -120,8 +126,8 @@ struct HopperGemm {
     int row, column;  // the column counts within a window
   };
 
-  // The tiles go column by column through bands of rows, so that those in progress share their
-  // operands in the L2 cache.
+  // The order of the tiles. They go column by column through a band of rows, so that the tiles in
+  // progress at one time share their operands in the L2 cache.
   MF_INLINE Corner corner_of(u32 tile) const {
     constexpr u32 kBand = 16 / CLUSTER;
     const u32 top = tile / (kBand * across) * kBand, height = min(kBand, down - top);
@@ -138,7 +144,7 @@ struct HopperGemm {
       body(tile);
   }
 
-  // The column of b behind column j of a tile.
+  // The column of b that gives column j of the tile that starts at `column`.
   MF_INLINE int source_of(int column, int j) const {
     return column + j % kWindow + (j >= kWindow ? int(p.second_window) : 0);
   }
@@ -163,7 +169,7 @@ struct HopperGemm {
         }
       }
     });
-    // The block must stay until the others have made their last arrivals at its barriers.
+    // The cluster's other blocks still arrive at this block's barriers, so it must outlive that.
     if constexpr (CLUSTER > 1) MF_FOR_EACH(slot, SLOTS) ring.reserve();
   }
 
@@ -201,7 +207,7 @@ struct HopperGemm {
         }
       }
       end_product();
-      wait_for_products<1>();  // this step's keep the tensor cores busy meanwhile
+      wait_for_products<1>();  // waits for the previous step, while this step's products run
       if (step) release(previous);
       previous = slot;
     }
@@ -230,7 +236,8 @@ struct HopperGemm {
     MF_FOR_EACH(i, COLUMNS / 2) sum(i) = bias[i / 16][i % 16 / 4 * 2 + i % 2];
   }
 
-  // Each warp takes some of a window's columns, in all 64 rows. So its column sums are its own.
+  // The finisher's loop. Each of its warps takes some of a window's columns, in all 64 rows, so a
+  // sum down the columns needs no exchange between warps.
   template <class At, class Formulas>
   MF_INLINE void finish(At& at, Formulas formulas) {
     const int own = (warp - 8) % kFinishers, j = 2 * (own * kWarp + lane());
@@ -254,7 +261,7 @@ struct HopperGemm {
     });
   }
 
-  // For columns j and j + 1 of a tile, if there are such.
+  // The bias of a tile's columns j and j + 1, or zeros if they do not exist.
   MF_INLINE Pack<T, 2> bias_of(u32 tile, int j) const {
     Pack<T, 2> pair = {};
     if (!BIASED || j >= COLUMNS || tile >= down * across) return pair;
@@ -266,8 +273,9 @@ struct HopperGemm {
     return pair;
   }
 
-  // Calls compute(load()) in each row. So that memory holds no one up, the further operands come
-  // into the L2 cache while the product is still being made, and into registers a row in advance.
+  // Calls compute(load()) on each row. To hide the latency of the formulas' other operands, they
+  // are prefetched into the L2 cache while the product is still running, and are loaded into
+  // registers one row ahead.
   template <class At, class Prefetch, class Load, class Compute>
   MF_INLINE void for_each_row(At& at, Prefetch prefetch, Load load, Compute compute) const {
     const int top = at.piece * 64, first = top + at.team.index, last = first + 64 - At::kTeams;
@@ -277,7 +285,7 @@ struct HopperGemm {
     auto next = load();
     MF_NO_UNROLL
     for (int row = first; row <= last; row += At::kTeams) {
-      // The last row loads twice. Behind a branch, the compiler would leave the load for last.
+      // The last row is loaded twice, since the compiler would delay a load behind a branch.
       const auto loaded = next;
       at.go_to(min(row + At::kTeams, last)), next = load();
       at.go_to(row), compute(loaded);

@@ -1,10 +1,11 @@
-// A few rows times a transposed matrix, as in decoding, with formulas before and after.
-// miniflow/primitives/gemm/matvec.py writes the kernel around these pieces.
+// A few rows times a transposed matrix of weights, as in decoding, with formulas before the product
+// (the prologue) and after it (the epilogues). miniflow/primitives/gemm/matvec.py generates the
+// kernel from these pieces.
 //
-// The time goes into reading the weights, and into waiting for the kernel before. So a block asks
-// for its weights first of all. Then it runs the prologue, such as a norm, which every block
-// repeats for itself. A warp multiplies eight columns (an octet) over a slice of the depth, and the
-// epilogue adds the slices up as it reads them.
+// Most of the time goes into reading the weights and waiting for the previous kernel. So a block
+// first starts to load its weights. It then runs the prologue, such as a norm, which every block
+// repeats for itself and keeps in shared memory. Each warp multiplies eight columns (an octet) over
+// one slice of the depth (k). The epilogue adds up the slices' sums as it reads them.
 #pragma once
 #include "cuda/loop.cuh"
 #include "cuda/mma.cuh"
@@ -12,14 +13,15 @@
 constexpr int kMaxParts = 4;
 constexpr int kMaxMatvecOperands = 36;
 
-// Some columns of the result that share an epilogue, as those of q, of k and of v do. They lie in
-// one window, or in two whose columns pair up. A window comes in stretches, such as heads, that lie
-// `space.width` apart. A block takes a segment of one stretch, in each window.
+// A part is the columns of the result that share one epilogue, such as q, k or v of a joint
+// projection. A part has one window (a range of columns), or two whose columns pair up. A window is
+// divided into stretches, such as heads, which start `space.width` apart. A block takes one segment
+// of one stretch, in each window.
 struct Part {
   Space space;
   i64 first_block;
   i64 stretches;
-  i64 span;  // the columns of a stretch; half of a head, where its halves are the two windows
+  i64 span;  // the columns of a stretch, or half a head if its halves are the two windows
   i64 windows;
   i64 first_columns[2];
 };
@@ -40,7 +42,7 @@ struct MatvecParams {
 template <class T, class Weight, int ROWS, int PARTS, int OCTETS, int SLICES, int LOADS>
 struct Matvec {
   static constexpr int kColumns = 8 * OCTETS, kPack = kChunk<Weight>;
-  static constexpr int kStep = 4 * kPack;  // of the depth: four lanes share a column
+  static constexpr int kStep = 4 * kPack;  // the depth of a load; four lanes share a column
 
   const MatvecHead& p;
   const int rows = p.prologue.rows, depth = p.prologue.width, warp = threadIdx.x / kWarp;
@@ -49,7 +51,8 @@ struct Matvec {
   int k, end;  // this lane's next place in the depth, and where its slice ends
   uint4 weights[LOADS];
 
-  // Shared memory holds the slices' sums and then the left operand, whose rows miss in the banks.
+  // Shared memory holds the slices' sums, and then the left operand, whose rows are padded to avoid
+  // bank conflicts.
   static MF_INLINE float* sums(int slice, int row) {
     return reinterpret_cast<float*>(shared_memory) + (slice * ROWS + row) * kColumns;
   }
@@ -81,7 +84,8 @@ struct Matvec {
     }
   }
 
-  // Weights that the graph may write can only be prefetched before the kernel before has finished.
+  // Waits for the previous kernel. Constant weights are loaded before that wait. Weights that the
+  // graph may write can only be prefetched until it is over.
   template <bool IS_CONSTANT, class Prefetch>
   MF_INLINE void enter(Prefetch prefetch_operands) {
     enter_kernel([&] {
@@ -104,7 +108,8 @@ struct Matvec {
     for (int row = at.team.index; row < rows; row += At::kTeams) at.go_to(row), body(at, row);
   }
 
-  // Each row has a team. In the blocks of other parts, it finds no columns.
+  // The Loop of one part's epilogue, with a team of threads for each row. In a block that belongs
+  // to another part its width is zero, so it does nothing.
   template <class At>
   MF_INLINE At epilogue(int number, const StridedOperand* operands) const {
     At at(p.parts[number].space, operands, threadIdx.x);
@@ -114,13 +119,13 @@ struct Matvec {
     return at;
   }
 
-  // Whether any team of this warp has work in a part. Those that share a warp must stay in step.
+  // Whether any team of this warp has work in a part. Teams that share a warp must branch alike.
   template <class At>
   MF_INLINE bool is_in(int number, const At&) const {
     return number == part && warp * kWarp / At::kLanes < rows;
   }
 
-  // For the prologue: value(i) is the left operand's element i.
+  // Stores the prologue's result in shared memory, where value(i) is this thread's element i.
   template <class At, class Value>
   MF_INLINE void keep_left(const At& at, int row, Value value) const {
     MF_FOR_EACH(pack, At::kCount / At::kSize) {
@@ -130,7 +135,7 @@ struct Matvec {
     }
   }
 
-  // For an epilogue: this thread's elements of the product, unrounded.
+  // Gives an epilogue this thread's elements of the product, unrounded, by adding up the slices.
   template <int WINDOW, class At>
   MF_INLINE auto product(const At& at) const {
     const int row = min(at.team.index, rows - 1);
@@ -148,11 +153,12 @@ struct Matvec {
   static MF_INLINE float weight(const uint4& pack, int i) {
     const u32 word = bit_cast<Pack<u32, 4>>(pack).at[i / (kPack / 4)];
     if constexpr (sizeof(Weight) == 4) return __uint_as_float(word);
-    // A byte goes into the low bits of 2^23, which is quicker than a conversion.
+    // Putting an int8 into the low bits of the float 2^23 is quicker than a conversion.
     return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7650 + i % 4)) - 8388736.f;
   }
 
-  // Calls add(the left operand's place in the depth or -1, weights, a count) for each load.
+  // Calls add(position in the depth, pack of weights, number of the load) for each load. The
+  // position is -1 beyond the end of the slice.
   template <class Add>
   MF_INLINE void for_each_load(Add add) {
     MF_NO_UNROLL
@@ -173,8 +179,8 @@ struct Matvec {
     __syncthreads();
   }
 
-  // The depth may go in any order that both operands share, so a lane's pack counts as its
-  // fragment.
+  // A dot product may take the depth in any order that both operands share. So the pack that a lane
+  // has loaded serves as its tensor core fragment, with no shuffling.
   MF_INLINE void multiply_on_tensor_cores(float* octet) {
     float totals[4][4] = {};  // four chains of products hide one another's latency
     const T* row = left(min(lane_row(), rows - 1));

@@ -1,4 +1,5 @@
-// How a warp that loads tiles keeps ahead of the warps that multiply them.
+// A ring buffer in shared memory, which lets a warp that loads tiles (the producer) run ahead of
+// the warps that multiply them (the consumers).
 #pragma once
 #include "cuda/hopper/tma.cuh"
 
@@ -10,11 +11,11 @@ MF_INLINE bool is_elected() {
   return elected;
 }
 
-// A queue of SLOTS buffers from the producer to the consumers. Each thread keeps its own place in
-// it.
+// A queue of SLOTS buffers. Each thread tracks its own position in the queue, and `parity` flips
+// with each lap, to tell a barrier's phases apart.
 template <int SLOTS>
 struct Ring {
-  Barrier* barriers;  // for each slot one that says it is full; then those that say it is free
+  Barrier* barriers;  // a "full" barrier for each slot, and then a "free" barrier for each
   u32 next = 0, parity = 0;
 
   MF_INLINE Barrier& full(int slot) const { return barriers[slot]; }
@@ -29,12 +30,12 @@ struct Ring {
     if (++next == SLOTS) next = 0, parity ^= 1;
     return slot;
   }
-  // For the producer, which must then tell the slot's barrier how many bytes will fill it.
+  // The producer waits for a free slot, and must then tell its full barrier the bytes to expect.
   MF_INLINE int reserve() {
     free(next).wait(parity ^ 1);  // on the first lap this returns at once
     return advance();
   }
-  // For a consumer warp, which must acquire and release every slot, whether it needs it or not.
+  // A consumer warp waits for a full slot. It must acquire and release even slots that it skips.
   MF_INLINE int acquire() {
     full(next).wait(parity);
     return advance();
@@ -43,6 +44,6 @@ struct Ring {
     __syncwarp();
     if (lane() == 0) free(slot).arrive(kWarp);
   }
-  // Instead, where the lanes have read the slot themselves and not through the tensor cores.
+  // Replaces `release` where the lanes read the slot directly, and not only through tensor cores.
   MF_INLINE void release_after_reading(int slot) const { free(slot).arrive(); }
 };

@@ -1,15 +1,16 @@
-// Hopper's tensor memory accelerator (TMA), which moves whole tiles at the word of one thread, and
-// the barriers that say when it has.
+// Hopper's tensor memory accelerator (TMA), which copies whole tiles between global and shared
+// memory when one thread asks, and the barriers that signal when a copy has arrived.
 #pragma once
 #include "cuda/tiles.cuh"
 
-// The driver's description of a tensor whose last two axes move in boxes of 64 x 64. What lies
-// outside the tensor reads as zero.
+// The driver's description of a tensor whose last two axes are copied in boxes of 64 x 64. Elements
+// outside the tensor read as zero.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// Counts arrivals and bytes. When all have come, its phase flips and it starts again.
+// A barrier in shared memory that counts the arrivals of threads and of bytes. When all that it
+// expects have come, its phase flips and it starts again.
 struct Barrier {
   u64 state;
 
@@ -23,7 +24,7 @@ struct Barrier {
                  "r"(count)
                  : "memory");
   }
-  // At the same barrier of another block of the cluster.
+  // Arrives at the same barrier in another block of the cluster.
   MF_INLINE void arrive_in(u32 block) {
     asm volatile(
         "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
@@ -37,7 +38,7 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
-  // Until the phase of this parity is over.
+  // Waits until the phase with this parity is over.
   MF_INLINE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred over; again:\n"
@@ -51,7 +52,8 @@ struct Barrier {
 // Orders this thread's ordinary accesses to shared memory before those of TMA.
 MF_INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// One box of a matrix. It is read once, and lands in each of the cluster's first BLOCKS blocks.
+// Starts to load one box of a matrix. The box is read once, and lands in the shared memory of each
+// of the cluster's first BLOCKS blocks.
 template <int BLOCKS = 1>
 MF_INLINE void fetch_box(void* to, const TensorMap& map, int row, int column, Barrier& done) {
 #define MF_FETCH_BOX(multicast, mask)                                                           \
@@ -67,7 +69,7 @@ MF_INLINE void fetch_box(void* to, const TensorMap& map, int row, int column, Ba
   }
 }
 
-// From a [batch, head, row, column] tensor.
+// Starts to load a tile from a [batch, head, row, column] tensor.
 template <class T, int ROWS, int COLUMNS>
 MF_INLINE void fetch_tile(Tile<T, ROWS, COLUMNS> tile, const TensorMap& map, int batch, int head,
                           int first_row, Barrier& done) {
@@ -107,5 +109,5 @@ MF_INLINE void send_rows(Tile<T, ROWS, COLUMNS> tile, int tile_row, const Tensor
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Until what this thread has sent is out of shared memory.
+// Waits until TMA has read from shared memory all that this thread has sent.
 MF_INLINE void finish_sending() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

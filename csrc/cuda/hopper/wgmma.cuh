@@ -1,5 +1,5 @@
-// Matrix products on Hopper's tensor cores. Four warps (a warpgroup) start one together, 16 rows
-// each, and it runs in the background until they wait for it.
+// Matrix products on Hopper's tensor cores (wgmma). Four warps, called a warpgroup, start a product
+// together, with 16 rows for each warp. It runs in the background until they wait for it.
 #pragma once
 #include "cuda/tiles.cuh"
 
@@ -22,7 +22,7 @@
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
-// One 16-deep product into c, the `count` accumulators of a result that is twice as `wide`.
+// One product of depth 16 into c. The result has `wide` columns, which is `count` floats a thread.
 #define MF_WGMMA_AS(type, wide, count, operands, ...)                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #wide "k16.f32." type "." type \
                " {" MF_NAMES_##count "}, " operands ";"                           \
@@ -35,13 +35,14 @@
     MF_WGMMA_AS("f16", __VA_ARGS__);  \
   }
 
-// Describes a swizzled tile from `offset` bytes on: its address, the distance between panels and
-// that between groups of 8 rows, all in units of 16 bytes.
+// The descriptor by which wgmma finds a swizzled tile, from `offset` bytes on. It holds the
+// address, the distance between panels, and the distance between groups of 8 rows, all in units of
+// 16 bytes.
 template <class Tile>
 MF_INLINE u64 descriptor(Tile tile, u32 offset) {
   constexpr u64 kSwizzle128 = u64(1) << 62, kGroupStride = u64(8 * 128 / 16) << 32;
   constexpr u32 kPanelStride = Tile::kPanelBytes / 16 << 16;
-  const u32 address = shared_address(tile.data) % (1 << 18);  // without its rank in a cluster
+  const u32 address = shared_address(tile.data) % (1 << 18);  // drop the block's rank in a cluster
   return kSwizzle128 | kGroupStride | (address / 16 + kPanelStride + offset / 16);
 }
 
@@ -61,20 +62,21 @@ MF_INLINE void pin(u32 (&x)[N]) {
 MF_INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MF_INLINE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until no more than the last LEFT are still running.
+// Waits until only the latest LEFT products are still running.
 template <int LEFT>
 MF_INLINE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
 }
 
-// Waits for the product into c, after which LATER more were started.
+// Waits for the product into c, given that LATER more products were started after it.
 template <int LATER, int N>
 MF_INLINE void finish_product(float (&c)[N]) {
   wait_for_products<LATER>();
   pin(c);
 }
 
-// An operand is ACROSS if the rows of its tile go across the depth, not along it.
+// Starts a product of depth 16 on two tiles in shared memory. An operand is ACROSS if it is stored
+// transposed, so that its contiguous rows run across the depth and not along it.
 template <class T, int ADD, int A_ACROSS = false, int B_ACROSS = false, int N>
 MF_INLINE void multiply_slice(float (&c)[N], u64 left, u64 right) {
   // After the operands: whether to add to c, two signs, and whether to transpose each.

@@ -1,4 +1,7 @@
-"""The map of a mask's blocks, which csrc/common/block_map.h describes."""
+"""Plans a mask's block map, which tells attention the 64 x 64 blocks that it can skip.
+
+csrc/common/block_map.h describes the map.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _MOST_WARPS = 16
 
 
 def map_metas(mask: Meta) -> tuple[Meta, Meta]:
-    """The kinds and the bits. A GPU also keeps each block's bits transposed."""
+    """The metas of a map's kinds and bits. A GPU also keeps each block's bits transposed."""
     batch, heads, queries, keys = mask.shape
     blocks = (batch, heads, ceil_div(queries, _BLOCK), ceil_div(keys, _BLOCK))
     words = _BLOCK * (2 if mask.device.type == "cuda" else 1)
@@ -28,7 +31,7 @@ def map_metas(mask: Meta) -> tuple[Meta, Meta]:
 
 
 def map_fields(kinds: Buffer, bits: Buffer | None) -> dict[str, Any]:
-    """Those of BlockMap."""
+    """The fields of the C++ struct `BlockMap`."""
     batch, heads, query_blocks, key_blocks = kinds.shape
     return {
         "kinds": kinds,

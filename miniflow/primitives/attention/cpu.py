@@ -20,10 +20,10 @@ def forward(plan: Plan, problem: Problem) -> None:
 
 def backward(plan: Plan, problem: Problem, gradients: Gradients) -> None:
     key_heads = problem.batch * problem.k.shape[2]
-    # The parts set the order of the sums, so they depend on the shape and never on the threads.
+    # The number of parts sets the order of the sums, so it must not depend on the thread count.
     parts = min(ceil_div(_WANTED_TASKS, key_heads), problem.queries // _LEAST_QUERIES_IN_A_PART)
     if gradients.dbias and gradients.dbias.shape[2] == 1:
-        parts = 1  # or they would all add to the same row
+        parts = 1  # several parts would race to add to the bias gradient's one row
     part_size = problem.keys * sum(
         round_up(x.shape[3], _MOST_LANES) for x in (problem.k, problem.v)
     )

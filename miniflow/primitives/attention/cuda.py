@@ -1,4 +1,8 @@
-"""Attention on a GPU: picks among the kernels in csrc/cuda/attention, and sizes their tiles."""
+"""Attention on a GPU: picks among the kernels in csrc/cuda/attention, and sizes their tiles.
+
+Very small calls, as in decoding one sequence, go to the kernel for single queries. Calls with many
+queries go to the Hopper kernels where those support them. The general kernels take the rest.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,15 @@ from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
-_FEW_QUERIES = 16  # up to this many count as decoding
-_UNSPLIT_STEPS = 3  # so few take less time than the kernel that would merge their splits
+_FEW_QUERIES = 16  # a call with up to this many queries counts as decoding
+_UNSPLIT_STEPS = 3  # so few steps take less time than the extra kernel that merges splits
 _MOST_SPLITS = 64
 _MOST_SINGLE_QUERIES, _MOST_SINGLE_BYTES = 512, 32 << 20
-_SINGLE_KEYS = 512  # in a split of a single query's keys
+_SINGLE_KEYS = 512  # the keys in each split, in the kernel for single queries
 
 
 class _Tiling(NamedTuple):
-    """The arguments of Tiling, in general.cuh."""
+    """The template arguments of `Tiling` in csrc/cuda/attention/general.cuh."""
 
     dtype: dtypes.dtype
     columns: int
@@ -50,7 +54,7 @@ class _Tiling(NamedTuple):
         return (streamed + residents * self.rows) * row_bytes + statistics
 
     def blocks(self, batch: int, heads: int, rows: int) -> int:
-        """One even for no rows, so that it can report a sequence that is too long."""
+        """The blocks to launch. Even zero rows get one, to report a sequence that is too long."""
         return batch * heads * ceil_div(max(rows, 1), self.rows) * self.columns // self.part
 
 
@@ -91,7 +95,7 @@ def forward(plan: Plan, problem: Problem) -> None:
 
 
 def _suits_single_queries(problem: Problem) -> bool:
-    """Each query reads the keys anew, so there must be few of both."""
+    """Whether to use single_queries.cu. Each query rereads the keys, so both must be few."""
     q, k, v = tensors = problem[:3]
     pack = ALIGNMENT // q.dtype.itemsize
     reads = math.prod(q.shape[:3]) * problem.keys * (k.shape[3] + v.shape[3]) * q.dtype.itemsize
@@ -140,16 +144,17 @@ def _merge_splits(plan: Plan, problem: Problem, params: Params, splits: int) -> 
 
 
 def _group_as_queries(problem: Problem) -> Problem:
-    """With one query that sees every key, the heads that share a key head can be one tile's rows.
+    """In decoding, recast the query heads that share a key head as the queries of one head.
 
-    The keys are then read once for the whole group.
+    They then become the rows of one tile, and the keys are read once for the whole group. This
+    needs a single query that sees every key. Any other problem is returned unchanged.
     """
     (batch, queries, heads, _), key_heads = problem.q.shape, problem.k.shape[2]
     sees_all = queries == 1 and problem.mask_type != "causal_from_top_left"
     if not sees_all or heads == key_heads or problem.query_starts or problem.dropout_key:
         return problem
     if problem.window or (problem.block_kinds and problem.block_kinds.shape[1] > 1):
-        return problem  # these would then change from row to row
+        return problem  # the window or the block map would then differ from row to row
     group = heads // key_heads
 
     def regrouped(x: Buffer, head_axis: int, row_axis: int) -> Buffer:
@@ -173,8 +178,8 @@ def _group_as_queries(problem: Problem) -> Problem:
 
 
 def backward(plan: Plan, problem: Problem, gradients: Gradients, deterministic: bool) -> None:
-    """Only the gradient of a bias that is broadcast is ever summed in no fixed order."""
-    if gradients.dout.meta.has_repeats:  # as from sum(); the tiles load quicker from a copy
+    """Plan the gradients. Only a broadcast bias's gradient needs care to be `deterministic`."""
+    if gradients.dout.meta.has_repeats:  # as after sum(); tiles load quicker from a dense copy
         gradients = gradients._replace(dout=contiguous(plan, gradients.dout))
     dbias, whole = (
         gradients.dbias,

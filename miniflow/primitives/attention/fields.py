@@ -1,4 +1,4 @@
-"""Buffers as the AttentionTensor of csrc/common/attention.h."""
+"""Describes a buffer as the struct `AttentionTensor` of csrc/common/attention.h."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Attention by Hopper's own instructions, for the calls that training makes most."""
+"""Plans the attention kernels that use Hopper's own instructions, TMA and wgmma.
+
+They cover the usual calls of training: 16-bit floats, heads of up to 128 columns, and sequences
+that fill their tensors. csrc/cuda/attention/hopper.cuh explains their pipeline.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,17 @@ from miniflow.runtime.params import Params
 from miniflow.runtime.plan import Plan, ceil_div
 
 _MOST_SLOTS = 12
-_LONG = 512  # queries
+_LONG = 512  # from this many queries on, a task of the key gradients counts as long
 
 
 class _Tiling(NamedTuple):
     consumers: int  # warpgroups, of 64 resident rows each
-    step: int  # streamed rows
+    step: int  # the streamed rows in each step
 
 
-# By kernel and padded head size: the quickest on an H200. Key gradients read the statistics in
-# whole steps, so their step must divide the rows of the query gradient's tile.
+# The tilings that were quickest on an H200, by kernel and padded head size. The kernel for key
+# gradients reads the queries' statistics in whole steps, so its step must divide the rows of the
+# query gradient's tile.
 _TILINGS = {
     ("forward", 64): _Tiling(4, 64),
     ("forward", 128): _Tiling(2, 128),
@@ -36,10 +41,10 @@ _TILINGS = {
 
 
 def supports(plan: Plan, problem: Problem, *others: Buffer) -> bool:
-    # TMA would read a cache's unused rows, which may hold NaN.
+    # TMA loads whole tiles, and so would read a key cache's unused rows, which may hold NaN.
     plain = not (problem.query_starts or problem.key_lengths)
     mapped = all(map(can_be_mapped, (problem.q, problem.k, problem.v, problem.out, *others)))
-    # With one small tile for each multiprocessor at most, the general kernels start sooner.
+    # With at most one small tile for each multiprocessor, the general kernels start sooner.
     few_heads = problem.batch * problem.q.shape[2] <= plan.gpu.multiprocessors
     tiny = few_heads and max(problem.queries, problem.keys) <= 64
     return plan.gpu.capability == 90 and plain and mapped and problem.columns <= 128 and not tiny
@@ -70,8 +75,11 @@ def backward(plan: Plan, problem: Problem, gradients: Gradients) -> None:
 
 
 def _spread(plan: Plan, problem: Problem) -> int:
-    """How many tasks share the query heads of one key head. One alone adds up their gradients in
-    its registers, but long tasks must be many enough to go twice round the multiprocessors."""
+    """How many tasks share the query heads of one key head, in the kernel for dk and dv.
+
+    One task is cheapest, since it adds up the heads' gradients in its registers. But long tasks are
+    spread until there are enough to give each multiprocessor two.
+    """
     (batch, keys, key_heads, _), heads = problem.k.shape, problem.q.shape[2]
     tasks = batch * key_heads * ceil_div(keys, 64 * _tiling("key_gradients", problem).consumers)
     wanted = 2 * plan.gpu.multiprocessors / tasks if problem.queries >= _LONG else 1
@@ -86,7 +94,7 @@ def _columns(problem: Problem) -> int:
 def _tiling(name: str, problem: Problem) -> _Tiling:
     tiling = _TILINGS[name, _columns(problem)]
     if name == "key_gradients" and (problem.dropout_key or problem.cap or problem.added_bias):
-        return tiling._replace(step=64)  # each of these needs registers too
+        return tiling._replace(step=64)  # each of these options needs extra registers
     return tiling
 
 
@@ -95,12 +103,12 @@ def _launch(
     name: str,
     problem: Problem,
     params: Params,
-    mapped: tuple[Buffer, ...],  # as the kernel lists them: the resident ones first, results last
+    mapped: tuple[Buffer, ...],  # in the kernel's order: resident tensors first, results last
     *options: bool,
 ) -> None:
     columns, (consumers, step) = _columns(problem), _tiling(name, problem)
     file, residents = ("forward", 1) if name == "forward" else ("backward", 2)
-    # As Pipeline lays out shared memory. The slots take whatever is left.
+    # This mirrors how `Pipeline` lays out shared memory. The slots take whatever is left.
     rows, row_bytes, barrier_bytes, place_bytes = 64 * consumers, 2 * columns, 16, 16
     fixed = 2 * (residents * rows * row_bytes + barrier_bytes + place_bytes)
     slot_bytes = step * (row_bytes + 4) + barrier_bytes

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError
+from miniflow.base.meta import Meta
 from miniflow.primitives.attention.block_map import map_fields
 from miniflow.primitives.attention.fields import by_head_fields, tensor_fields
 from miniflow.primitives.elementwise import fill
+from miniflow.runtime.backend import backend_of
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cpu import CpuStep
 from miniflow.runtime.cuda.kernel import instance_name, kernel
@@ -19,7 +21,15 @@ from miniflow.runtime.params import Params, layout
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
 MASK_TYPES = ("none", "causal_from_top_left", "causal_from_bottom_right")
-MAX_HEAD_SIZE = 256
+
+
+def widest_head(query: Meta) -> int:
+    """The largest head size that has kernels. On a GPU, 64 rows must fit in shared memory."""
+    size, gpu = 256, backend_of(query.device).gpu
+    while gpu and 64 * size * query.dtype.itemsize >= gpu.shared_bytes:
+        size //= 2
+    return size
+
 
 _BAD_START = (
     "attention: sequence starts must rise, stay within the rows, and be no further apart than the "
@@ -29,14 +39,18 @@ _BAD_LENGTH = "attention: a key length must be from 0 to the sequence's keys, go
 
 
 class Problem(NamedTuple):
-    """Of the sizes only the head size, and with starts `queries` and `keys`, can be zero."""
+    """The buffers, numbers and sizes of one call of attention.
+
+    csrc/common/attention.h explains the fields. No size is zero, except perhaps the head size and,
+    when sequences are packed, `queries` and `keys`.
+    """
 
     q: Buffer  # [batch, row, head, column], as are k, v and out
     k: Buffer
     v: Buffer
     bias: Buffer | None  # [batch, head, query, key], where any size may be 1
     sinks: Buffer | None  # [1, head, 1, 1]
-    block_kinds: Buffer | None  # the map of the bias
+    block_kinds: Buffer | None  # with block_bits, the block map of the bias
     block_bits: Buffer | None
     query_starts: Buffer | None
     key_starts: Buffer | None
@@ -51,7 +65,7 @@ class Problem(NamedTuple):
     lse: Buffer  # [batch, head, row, part]
     mask_type: str
     batch: int
-    queries: int  # the most in a sequence
+    queries: int  # the most queries in any sequence
     keys: int
 
     @property
@@ -61,23 +75,23 @@ class Problem(NamedTuple):
 
     @property
     def added_bias(self) -> Buffer | None:
-        """Of a boolean one the kernels need only the map."""
+        """The bias, unless it is a boolean mask, for which the kernels need only the block map."""
         return self.bias if self.bias and self.bias.dtype is not dtypes.bool_ else None
 
     @property
     def scoring(self) -> str:
-        """The options that a CUDA kernel is built for."""
+        """The instance of the C++ template `Scoring`, which holds a CUDA kernel's options."""
         bias = self.bias.dtype if self.bias else "void"
         return instance_name("Scoring", self.q.dtype, bias, bool(self.cap), bool(self.dropout_key))
 
     def clear_unused_rows(self, plan: Plan) -> None:
-        """For kernels that write only the rows which belong to a sequence."""
+        """Fill the outputs beforehand, for kernels that skip the rows outside every sequence."""
         if self.query_starts:
             fill(plan, self.out, 0)
             fill(plan, self.lse, -math.inf)
 
     def fields(self) -> dict[str, Any]:
-        """Those of AttentionParams."""
+        """The fields of the C++ struct `AttentionParams`."""
         return {
             **{name: tensor_fields(getattr(self, name)) for name in ("q", "k", "v", "out")},
             "lse": by_head_fields(self.lse),
@@ -119,7 +133,7 @@ class Gradients(NamedTuple):
     dsinks: Buffer | None  # [batch, head, row, 1]
 
     def fields(self, problem: Problem) -> dict[str, Any]:
-        """Those of AttentionGradParams."""
+        """The fields of the C++ struct `AttentionGradParams`."""
         tensors = {name: tensor_fields(getattr(self, name)) for name in ("dout", "dq", "dk", "dv")}
         by_head = {name: by_head_fields(getattr(self, name)) for name in ("dbias", "dsinks")}
         return {"forward": problem.fields(), **tensors, **by_head}
@@ -128,7 +142,7 @@ class Gradients(NamedTuple):
 def gradient_params(
     plan: Plan, problem: Problem, gradients: Gradients, rows: int, spread: int = 1
 ) -> Params:
-    """For a pair of CUDA kernels, the first of which takes `rows` queries at a time."""
+    """The parameters of both CUDA backward kernels. The first takes `rows` queries at a time."""
     shape = (problem.batch, problem.q.shape[2], round_up(problem.queries, rows))
     return Params(
         "FlashGradParams",
@@ -142,7 +156,7 @@ def gradient_params(
 
 
 def dropout_factors(plan: Plan, factors: Buffer, key: Buffer, p: Buffer) -> None:
-    """What dropout multiplies each [batch, head, query, key] probability by."""
+    """Write the factor that dropout multiplies each [batch, head, query, key] probability by."""
     fields: dict[str, Any] = {field.name: None for field in layout("AttentionParams")[1]}
     fields |= zip(("batch", "heads", "queries", "keys"), factors.shape)
     fields |= {"out": by_head_fields(factors), "dtype": factors.dtype._code}

@@ -19,11 +19,11 @@ from miniflow.runtime.cuda.steps import KernelStep
 from miniflow.runtime.params import Params, constant
 from miniflow.runtime.plan import Plan, ceil_div
 
-_SHORTEST_PLANE = 8  # elements. Shorter ones would use too little of each cache line.
+_SHORTEST_PLANE = 8  # in elements; a shorter plane would use too little of each cache line
 
 
 class Channels(NamedTuple):
-    """What both directions know of each channel. The statistics are contiguous."""
+    """The per-channel operands of both forward and backward. The statistics are contiguous."""
 
     weight: Buffer | None
     bias: Buffer | None
@@ -31,7 +31,7 @@ class Channels(NamedTuple):
 
 
 class _Layout:
-    """The layout that a kernel is to see. Tensors that have another go through a copy."""
+    """The memory layout that the kernel needs. A tensor in another layout goes through a copy."""
 
     def __init__(self, plan: Plan, x: Buffer) -> None:
         self._plan = plan
@@ -43,7 +43,7 @@ class _Layout:
             order.append(order.pop(1))
             self.tiling = over_columns(plan.gpu, self.batch * self.length, self.channels)
         else:
-            if self.length < _SHORTEST_PLANE:  # then each channel becomes one plane
+            if self.length < _SHORTEST_PLANE:  # reorder, so that each channel becomes one plane
                 order[:2], self.batch, self.length = (1, 0), 1, self.batch * self.length
             if plan.is_cuda:
                 self.tiling = over_planes(self.batch, self.channels, self.length)
@@ -94,7 +94,7 @@ def _operands(
 
 
 def _launch(plan: Plan, layout: _Layout, name: str, params: Params, finish: Params) -> None:
-    """`finish` is for the second launch, where there are two."""
+    """Add the kernel's steps. Where there are two launches, the second takes `finish`."""
     if tiling := layout.tiling:
         types = layout.meta.dtype, "u32" if layout.meta.numel < 2**31 else "i64"
         in_pieces = {"kMeasurePieces": params, "kFinishPieces": finish}
@@ -147,14 +147,17 @@ def batch_norm_grad(
         "d_residual": masked,
     }
     params = Params("BatchNormGradParams", **fields)
-    if masked:  # it is dy behind the ReLU, so a second launch never needs y
+    if masked:  # `masked` is dy with the ReLU's gradient applied, so a second launch needs no y
         plain = operands | {"y": None, "relu": False}
         fields |= {"of": plain, "dy": masked, "d_residual": None}
     _launch(plan, layout, "batch_norm_grad", params, Params("BatchNormGradParams", **fields))
 
 
 def _counted_by_kernel(plan: Plan, counter: Buffer | None) -> Buffer | None:
-    """The kernel counts in int64. `Module.type` can leave a counter with another dtype."""
+    """Return the counter if the kernel can increment it, or else increment it in a separate step.
+
+    The kernel counts in int64, but `Module.type` can leave a counter with another dtype.
+    """
     if not counter or counter.dtype is dtypes.int64:
         return counter
     elementwise(plan, [load(0, counter.dtype).cast(dtypes.float64) + 1], [counter], [counter])
@@ -162,7 +165,10 @@ def _counted_by_kernel(plan: Plan, counter: Buffer | None) -> Buffer | None:
 
 
 def track(plan: Plan, layers: Sequence[Sequence[Any]]) -> None:
-    """Each layer is (running mean, running variance, counter, statistics, momentum)."""
+    """Update the running statistics of many batch norms, several to a launch.
+
+    Each layer is (running mean, running variance, counter, statistics, momentum).
+    """
     fields = [
         {
             "running": [rows_field(mean), rows_field(variance)],

@@ -8,7 +8,7 @@ from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Gpu, ceil_div, round_up
 
 _WARP = 32
-_TALLEST_SLAB = 2048  # rows. Beyond this, more blocks are worth a second launch.
+_TALLEST_SLAB = 2048  # in rows; for a taller slab, more blocks are worth a second launch
 
 
 class Tiling(NamedTuple):
@@ -16,14 +16,15 @@ class Tiling(NamedTuple):
     tile: tuple[int, ...]  # the last template arguments
     grid: tuple[int, ...]
     block: tuple[int, ...]
-    pieces: int  # that each channel is cut into
+    pieces: int  # how many pieces each channel is cut into
 
 
 def over_planes(batch: int, channels: int, length: int) -> Tiling:
     size, packs = (1, 8) if length % 4 else (4, 4)
     threads, most = ceil_div(batch * length, size * packs), constant("kBatchNormLanes")
     lanes = round_up(threads, _WARP)
-    if threads > most:  # Small teams overlap best, but each reads all the others' measurements.
+    # Small teams overlap their work best, but each team must read every piece's measurements.
+    if threads > most:
         lanes = 256 if threads <= 256 * most else most
     pieces, teams = ceil_div(threads, lanes), 4 if lanes == _WARP else 1
     blocks = ceil_div(channels * pieces, teams)
@@ -31,7 +32,10 @@ def over_planes(batch: int, channels: int, length: int) -> Tiling:
 
 
 def over_columns(gpu: Gpu, rows: int, channels: int) -> Tiling:
-    """Wide slabs use whole cache lines. Short matrices take narrower ones, to have more blocks."""
+    """Tile a channels-last matrix into slabs of columns.
+
+    Wide slabs use whole cache lines. A short matrix gets narrower slabs, to have more blocks.
+    """
     size, width, is_tall = 1 if channels % 4 else 4, 32, rows > _TALLEST_SLAB
     while width > 8 and channels < width * (1 if is_tall else gpu.multiprocessors // 2):
         width //= 2

@@ -12,9 +12,10 @@ from miniflow.runtime.plan import Plan
 def convolution(
     plan: Plan, settings: Settings, result: str, w: Buffer, x: Buffer, y: Buffer
 ) -> None:
-    """Write the tensor that `result` names from the other two. For "x" or "w", y is a gradient.
+    """Write the tensor that `result` names from the other two.
 
-    Any strides will do, except that a result in w is contiguous. That one may also be wider.
+    For "x" or "w", y holds the output's gradient, and the result is a gradient too. Any strides
+    will do, except that a result in w must be contiguous. A result in w may have a wider dtype.
     """
     if not (w.meta.numel and x.meta.numel and y.meta.numel):
         fill(plan, {"w": w, "x": x, "y": y}[result], 0)

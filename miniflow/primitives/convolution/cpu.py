@@ -56,11 +56,15 @@ def _fields(x: Buffer) -> dict[str, Any]:
 
 
 class _Phase(NamedTuple):
-    """Along one axis: elements of x that lie a stride apart, and the taps that ever read them."""
+    """Along one axis: elements of x that lie a stride apart, and the filter taps that read them.
+
+    The gradient of those elements is itself a convolution of dy, with a stride of 1. So the input's
+    gradient runs the forward kernel once for each combination of phases.
+    """
 
     elements: range
     taps: range
-    padding: int  # these two make their gradient a convolution of dy, with a stride of 1
+    padding: int  # the padding and dilation of that convolution
     dilation: int
 
 
@@ -83,7 +87,7 @@ def _pick(x: Buffer, rows: range, columns: range) -> Buffer:
 def _input_gradient(plan: Plan, settings: Settings, w: Buffer, dx: Buffer, dy: Buffer) -> None:
     axes = [list(_phases(*axis)) for axis in zip(dx.shape[3:], w.shape[3:], *settings[:3])]
     if any(sum(len(p.elements) for p in axis) < n for axis, n in zip(axes, dx.shape[3:])):
-        fill(plan, dx, 0)  # the filter steps over some elements
+        fill(plan, dx, 0)  # the filter steps over some elements, whose gradient is zero
     transposed = w.permute((0, 2, 1, 3, 4))
     for phases in itertools.product(*axes):
         elements, taps, padding, dilation = zip(*phases)
@@ -94,8 +98,9 @@ def _input_gradient(plan: Plan, settings: Settings, w: Buffer, dx: Buffer, dy: B
 
 
 def _weight_gradient(plan: Plan, settings: Settings, dw: Buffer, x: Buffer, dy: Buffer) -> None:
-    # Small filters are too few patches to share out, so their sum over the places is cut up too.
-    # The shape alone decides how, and so the number of threads never changes a bit.
+    # A small dw has too few patches to keep the threads busy, so its sum over the output pixels is
+    # also cut into parts. The shape alone decides how, so that the thread count cannot change the
+    # result.
     blocks = dy.shape[0] * math.prod(dy.shape[3:]) // constant("kConvolutionBlock")
     most = max(min(_MOST_PARTS, _MOST_PARTIAL_SUMS // dw.meta.numel, blocks), 1)
     parts = 1 << most.bit_length() - 1

@@ -11,18 +11,20 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.cudnn import ConvolutionStep, Problem
 from miniflow.runtime.plan import Plan
 
-# Plans are made without asking cuDNN, so its engines get an allowance, and those that want more
-# are passed over. It has room to transpose and pad each tensor, and this much for split sums.
+# Plans are made without asking cuDNN, so the workspace is a fixed allowance, and engines that need
+# more are skipped. The allowance has room to transpose and pad each tensor, plus this many bytes
+# for partial sums.
 _SPARE_BYTES = 4 << 20
 
 
 def launch(plan: Plan, settings: Settings, result: str, w: Buffer, x: Buffer, y: Buffer) -> None:
     order = CHANNELS_LAST if _takes_channels_last(x.meta, y.meta) else range(4)
     given, used = {"w": w, "x": x, "y": y}, {}
+    dtype = plan.gpu.library_dtype(x.dtype)
     for name, buffer in given.items():
         # cuDNN reads the layout from the strides, even those of axes that have one element.
-        wanted = Meta(buffer.shape, x.dtype, plan.device, dense_strides(buffer.shape, order))
-        if buffer.meta.same_layout(wanted) and buffer.meta.aligned and buffer.dtype is x.dtype:
+        wanted = Meta(buffer.shape, dtype, plan.device, dense_strides(buffer.shape, order))
+        if buffer.meta.same_layout(wanted) and buffer.meta.aligned and buffer.dtype is dtype:
             used[name] = buffer._replace(meta=wanted)
         else:
             used[name] = plan.scratch(wanted.shape, wanted.dtype, wanted.strides)
@@ -40,7 +42,7 @@ def launch(plan: Plan, settings: Settings, result: str, w: Buffer, x: Buffer, y:
 
 
 def _takes_channels_last(*images: Meta) -> bool:
-    """If either has that layout already. cuDNN's float64 engines want their channels first."""
+    """Whether either image is channels-last. cuDNN's float64 engines need channels first."""
     return any(
         x.dtype is not dtypes.float64
         and x.shape[1] > 1

@@ -1,4 +1,9 @@
-"""Assembles formulas for the interpreter in csrc/cpu/kernels/interpreter.cpp."""
+"""Compiles formulas to bytecode for the interpreter in csrc/cpu/kernels/interpreter.cpp.
+
+`tiling` cuts the space into tiles that fit the cache. `_Assembler` turns each subexpression into an
+instruction, whose register holds that value for a whole tile. `_assign_tiles` then gives each
+register its scratch memory, and reuses the memory of registers that are no longer read.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,11 @@ from miniflow.runtime.cpu import CpuStep, symbol
 from miniflow.runtime.params import Params, word_of
 from miniflow.runtime.plan import Plan, ceil_div, round_up
 
-_FLAT_TILE = 512  # elements
+_FLAT_TILE = 512  # the elements in a tile of plain elementwise work
 _ROWS_TILE = 1024
 _WIDEST_SEGMENT = 4096
-_TASKS = 32  # a constant, so that sums do not depend on the number of threads
-_LONGEST_PIECE = 512  # rows, which keeps a sum in float32 accurate
+_TASKS = 32  # fixed, so that sums do not depend on the number of threads
+_LONGEST_PIECE = 512  # in rows; the limit keeps a partial sum in float32 accurate
 _BY_ROW = ("add", "sub", "mul", "div")
 
 
@@ -48,10 +53,10 @@ class _Instruction:
     type: dtypes.dtype  # the compute type that selects the loop
     args: tuple[_Instruction, ...] = ()
     per_row: bool = False
-    is_setup: bool = False  # the same in every tile
+    is_setup: bool = False  # the result is the same in every tile, so it is computed once
     operand: int = -1
     dtype: dtypes.dtype = dtypes.bool_
-    bits: int = 0  # of a constant
+    bits: int = 0  # a constant's value
 
     @property
     def itemsize(self) -> int:
@@ -66,7 +71,7 @@ def step(plan: Plan, space: Space, tiling: Tiling, fields: dict[str, Any]) -> Cp
 
 
 def interpreter_fields(space: Space, tiling: Tiling, fields: dict[str, Any]) -> dict[str, Any]:
-    """Those of InterpreterParams."""
+    """The fields of the C++ struct `InterpreterParams`, with the assembled bytecode."""
     bytecode = _Assembler(space, tiling).assemble()
     register = {instruction: number for number, instruction in enumerate(bytecode)}
     tiles, scratch_bytes = _assign_tiles(bytecode, tiling)
@@ -106,7 +111,10 @@ class _Assembler:
         self._spread: dict[_Instruction, _Instruction] = {}
 
     def assemble(self) -> list[_Instruction]:
-        """The first output goes last, since it may overwrite an input."""
+        """Return the instructions, with those that run only once at the front.
+
+        The first output is stored last, since it may overwrite an input.
+        """
         for number, formula in reversed(self.space.outputs):
             self._store(number, formula, is_first=number == self.space.outputs[0][0])
         return sorted(self.code, key=lambda instruction: not instruction.is_setup)
@@ -115,7 +123,8 @@ class _Assembler:
         output, per_row = self.space.buffers[number], self.space.is_row_output(number)
         source = formula.args[0] if formula.opcode in ("cast", "summed") else formula
         result = self.register(source) if per_row else self.whole(source)
-        type = compute_type(source.dtype)  # stores convert too
+        type = compute_type(source.dtype)  # a store converts, so an outer cast needs no instruction
+        # Where possible, the instruction writes straight into the output, which saves a store.
         is_fresh = result.operand < 0 and not (result.is_setup or per_row or is_summed(formula))
         is_in_time = not is_first or result is self.code[-1]
         if is_fresh and is_in_time and output.meta.is_contiguous and output.dtype is type:
@@ -134,7 +143,7 @@ class _Assembler:
         return self._registers[expr]
 
     def whole(self, expr: Expr) -> _Instruction:
-        """A register with an element for each column, even if they are the same along a row."""
+        """The register of `expr`, with an element for each column even if `expr` is per row."""
         source = self.register(expr)
         if source.per_row and source not in self._spread:
             type = compute_type(expr.dtype)
@@ -146,7 +155,8 @@ class _Assembler:
         is_in_every_row = not any(buffer.strides[: -self.space.row_axes])
         is_setup = is_in_every_row and (per_row or self.tiling.segments == 1)
         opcode = "number" if buffer.by_value else "load"
-        is_setup = is_setup and (per_row or self.space.rows > 1)  # or it would only save one load
+        # With a single row, loading an array up front would save only one load.
+        is_setup = is_setup and (per_row or self.space.rows > 1)
         return self._emit(opcode, type, (), per_row, is_setup, source.payload, source.dtype)
 
     def _translate(self, expr: Expr) -> _Instruction:
@@ -159,7 +169,7 @@ class _Assembler:
         if opcode == "cast" and expr.dtype is type:
             if compute_type(expr.args[0].dtype) is type:
                 return self.register(expr.args[0])
-            if expr.args[0].opcode == "load":  # loads convert for free
+            if expr.args[0].opcode == "load":  # a load converts, so the cast needs no instruction
                 return self._load(expr.args[0], type)
         if opcode in POSITIONAL:
             args = tuple(map(self.register, expr.args))
@@ -167,12 +177,12 @@ class _Assembler:
         opcode, args = self._operation(expr, per_row)
         type = compute_type(expr.args[0].dtype) if opcode == "cast" else type
         is_setup = all(arg.is_setup for arg in args)
-        if expr.opcode in REDUCTIONS:  # the last segment may be shorter
+        if expr.opcode in REDUCTIONS:  # never run once: the last segment may be shorter
             is_setup = False
         return self._emit(opcode, type, args, per_row, is_setup, -1, expr.dtype)
 
     def _operation(self, expr: Expr, per_row: bool) -> tuple[str, tuple[_Instruction, ...]]:
-        """The instruction and its arguments. Some have a form that saves a pass over the tile."""
+        """Choose the opcode and its arguments, preferring forms that save a pass over the tile."""
         opcode, args, is_float = expr.opcode, expr.args, expr.dtype.is_floating_point
         if opcode == "row_sum" and args[0].opcode == "mul" and is_float:
             return "row_dot", tuple(map(self.whole, args[0].args))
@@ -190,8 +200,10 @@ class _Assembler:
 def _assign_tiles(
     bytecode: list[_Instruction], tiling: Tiling
 ) -> tuple[dict[_Instruction, int], int]:
-    """Each register's offset, and the bytes in all. A dead register's tile is used again, to keep
-    the working set inside the L1 cache."""
+    """Return each register's offset in the scratch memory, and the total number of bytes.
+
+    A register's memory is reused after its last reader, to keep the working set in the L1 cache.
+    """
     last_reader = {arg: instruction for instruction in bytecode for arg in instruction.args}
     tiles: dict[_Instruction, int] = {}
     free: defaultdict[tuple[bool, int], list[int]] = defaultdict(list)
@@ -201,7 +213,7 @@ def _assign_tiles(
             if last_reader[arg] is instruction and not arg.is_setup:
                 free[arg.per_row, arg.itemsize].append(tiles[arg])
         alike = free[instruction.per_row, instruction.itemsize]
-        if alike and instruction.opcode != "accumulate":  # whose tile lasts from one to the next
+        if alike and instruction.opcode != "accumulate":  # a running sum outlives each tile
             tiles[instruction] = alike.pop()
         else:
             count = tiling.tile_rows * (1 if instruction.per_row else tiling.segment_width)

@@ -1,4 +1,8 @@
-"""Writes a CUDA kernel for any formulas, on top of csrc/cuda/loop.cuh."""
+"""Generates a CUDA kernel for any formulas.
+
+`cuda_tiling` decides how threads share the work, and `cuda_writer` writes the kernel's body. This
+module puts the body into a kernel's source, on top of the helpers in csrc/cuda/loop.cuh.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""How the threads of a generated kernel share out the rows. See csrc/cuda/loop.cuh."""
+"""Decides how the threads of a generated kernel share the work. See csrc/cuda/loop.cuh.
+
+A pack is a few neighbouring elements that are loaded together, and a team is the threads that share
+a row. `tiling` picks one of five schemes: plain elementwise work, sums down the columns, rows held
+in registers, such rows with sums as well, or rows so wide that they must stream.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +15,15 @@ from miniflow.primitives.formula.rows import TURNS
 from miniflow.primitives.formula.space import Space, first_position, is_positions
 from miniflow.runtime.plan import Plan, ceil_div
 
-_MOST_LANES = 512  # each of these threads may still have 128 registers
-_MOST_HELD = 32  # elements of a row in one thread
+_MOST_LANES = 512  # the largest team in which each thread can still have 128 registers
+_MOST_HELD = 32  # the most elements of a row that one thread holds in registers
 
 
 class Tiling(NamedTuple):
-    size: int  # of a pack
-    packs: int  # in each thread
+    size: int  # elements in a pack
+    packs: int  # packs in each thread
     lanes: int  # threads in a team
-    teams: int  # in a block
+    teams: int  # teams in a block
     packing: str
     leader: int  # the operand whose alignment the packs follow
     pieces: int = 1
@@ -48,7 +53,7 @@ def tiling(plan: Plan, space: Space) -> Tiling:
 
 
 def packs_of(space: Space) -> tuple[int, str, int]:
-    """The size of a pack, how packs lie in a row, and the operand that decides that."""
+    """Return the size of a pack, how packs lie in a row, and the operand that decides that."""
     sums = dict(space.sums)
     walking = [
         (number, x)
@@ -58,7 +63,8 @@ def packs_of(space: Space) -> tuple[int, str, int]:
     largest = [(number, x) for number, x in walking if not x.meta.has_repeats] or walking
     if not largest:
         return 1, "kWhole", 0
-    # A row in registers moves 16 bytes of the widest operand at once, and other work the narrowest.
+    # A row that is held in registers gets packs of 16 bytes of its widest operand. Other work gets
+    # packs of 16 bytes of its narrowest operand.
     itemsizes = [x.dtype.itemsize for _, x in (walking if space.is_flat else largest)]
     size = min(ALIGNMENT // (max if space.is_coupled else min)(itemsizes), 8)
     leader, x = largest[0]
@@ -77,12 +83,15 @@ def packs_of(space: Space) -> tuple[int, str, int]:
 
 
 def _team(plan: Plan, space: Space, size: int, count: int, packing: str) -> tuple[int, int]:
-    """Few threads to a row, since each pays for its set-up and reductions: (lanes, packs)."""
+    """Return (lanes, packs) for a row that is held in registers.
+
+    Teams are kept small, since every thread pays for its own set-up and for the reductions.
+    """
     halves = 2 if packing == "kHalves" else 1
     is_heavy = space.sums or (size == 8 and _registers(space, _MOST_HELD) > 64)
     wanted = 8 if size == 1 else 3 if is_heavy else 4
     if space.rows * min(count, _MOST_LANES) <= _MOST_LANES * plan.gpu.multiprocessors:
-        wanted = 1  # too few rows to hide one another's latency
+        wanted = 1  # there are too few rows to hide latency, so use more threads for each
     count, wanted, lanes = ceil_div(count, halves), ceil_div(wanted, halves), 1
     while lanes < _MOST_LANES and count > lanes * (wanted if lanes >= 8 else 1):
         lanes *= 2
@@ -90,7 +99,7 @@ def _team(plan: Plan, space: Space, size: int, count: int, packing: str) -> tupl
 
 
 def _registers(space: Space, held: int) -> int:
-    """About how many a thread needs, if it holds so many elements of each load and each sum."""
+    """Estimate a thread's registers, if it holds `held` elements of each load and each sum."""
     loaded = sum(
         max(space.buffers[node.payload].dtype.itemsize, 4)
         for node in space.nodes
@@ -101,7 +110,11 @@ def _registers(space: Space, held: int) -> int:
 
 
 def _persistent(plan: Plan, space: Space, held: Tiling) -> Tiling:
-    """One block for each multiprocessor. A team takes many rows and keeps its sums in registers."""
+    """Tile rows that are reduced and also summed down, as in the gradient of a norm.
+
+    There is one block for each multiprocessor. A team takes many rows, and keeps its sums in
+    registers.
+    """
     multiprocessors = plan.gpu.multiprocessors
     is_light = _registers(space, held.size * held.packs) <= 128
     has_work = space.rows * held.lanes > 256 * multiprocessors
@@ -111,12 +124,15 @@ def _persistent(plan: Plan, space: Space, held: Tiling) -> Tiling:
 
 
 def _for_sums(plan: Plan, space: Space, packs: Tiling, count: int) -> Tiling:
-    """Strips of columns. Narrow ones let a block take all the rows, and so need no second stage."""
+    """Tile sums that need no reduction along the row, by cutting the columns into strips.
+
+    With narrow strips a block can take all the rows, so that no second launch is needed.
+    """
     is_small = space.rows * space.width <= 1 << 21
-    # Few blocks will do for sums, but other outputs would wait for them too.
+    # Sums alone can make do with few blocks, but any other output would be slowed down by that.
     is_short = is_small and space.group_rows <= 1024 and len(space.sums) == len(space.formulas)
     is_narrow = is_short and not all(space.is_row_output(number) for number, _ in space.sums)
-    # Where there are columns enough, one thread adds up all the rows of its own.
+    # If there are enough columns, each thread adds up all the rows of its own columns.
     is_wide = space.group_rows < (128 if count >= 256 * plan.gpu.multiprocessors else 8)
     lanes, widest = 1, 256 if is_wide else 4 if is_narrow else 32
     while lanes < min(count, widest):
@@ -138,7 +154,7 @@ def access(space: Space, tiling: Tiling, operand: int) -> str:
     if x.strides[-1] != 1:
         return "kStrided" if x.strides[-1] else "kBroadcast"
     unit, is_aligned = min(tiling.size, ALIGNMENT // x.dtype.itemsize), x.meta.aligned
-    if is_positions(x):  # four of them share a block of random bits
+    if is_positions(x):  # four neighbouring positions share a block of random bits
         unit, is_aligned = 4, first_position(x) % 4 == 0
     outer = x.strides[:-1]
     if tiling.packing == "kShifted":

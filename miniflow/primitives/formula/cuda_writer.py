@@ -1,4 +1,8 @@
-"""Turns formulas into lines of CUDA, for a kernel of their own or for a place in a product's."""
+"""Turns formulas into lines of CUDA, for a kernel of their own or for a matrix product's kernel.
+
+The lines call a `Loop` named `at` (csrc/cuda/loop.cuh) to load, store and reduce. Start reading at
+`Writer.row_body`, which writes the loads, then each stage of reductions, and then the stores.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +20,13 @@ _UNNAMED = ("load", "cast", "constant", "summed", "row_width")
 
 
 def kernel_name(kind: str, *spaces: Space) -> str:
-    """It names the first few opcodes, for the reader of a profile."""
+    """Name a kernel after its first few opcodes, so that it can be recognised in a profile."""
     nodes = (node for space in spaces for node in space.nodes if node.opcode not in _UNNAMED)
     return "_".join([kind, *dict.fromkeys(node.opcode for node in nodes)][:6])
 
 
 def loop_type(space: Space, tiling: Tiling) -> str:
-    """The instance of Loop, in csrc/cuda/loop.cuh."""
+    """The instance of the template `Loop`, in csrc/cuda/loop.cuh, for this space and tiling."""
     largest = max(max(x.meta.numel, x.meta.nbytes // x.dtype.itemsize) for x in space.buffers)
     index = "int" if largest < 2**31 - 2**20 else "i64"
     arguments = (index, space.row_axes, len(space.shape), *tiling[:5])
@@ -38,7 +42,7 @@ def _wide_type(expr: Expr) -> str:
 
 
 def _stored(formula: Expr) -> Expr:
-    """What to store for a formula. The store itself rounds, or adds up."""
+    """The value to store, without an outer cast, sum or scatter, which the store itself does."""
     return formula.args[0] if formula.opcode in ("cast", "summed", "scattered") else formula
 
 
@@ -47,13 +51,18 @@ def block(head: str, lines: Iterable[str], tail: str = "") -> list[str]:
 
 
 class Writer:
-    """Each value becomes a variable: a number if its row shares it, and otherwise an array.
+    """Writes the CUDA statements that compute the formulas of a space for one row.
 
-    Reductions come in stages, each of which needs the results of the one before. A row in registers
-    computes each value once. A row that streams computes it again in each stage that needs it.
+    Each subexpression becomes a variable: a scalar if it is constant along the row, and otherwise
+    an array of the thread's elements.
 
-    An anchor holds some operands `on_chip`. For an input it gives the code that reads it, and for
-    an output the code that takes it, with {} for the value.
+    Reductions are grouped into stages, each of which needs the results of the previous stage. If
+    the row fits in registers, each value is computed once. If the row streams, each stage is a pass
+    over it, and computes the values that it needs again.
+
+    A matrix product's kernel holds some operands in registers or shared memory. `on_chip` maps each
+    such operand to the code that reads it or, for an output, to the code that stores it, with {} in
+    place of the value.
     """
 
     def __init__(
@@ -67,14 +76,15 @@ class Writer:
         self.on_chip = dict(on_chip or {})
         self.names = {node: f"v{number}" for number, node in enumerate(space.nodes)}
         self.known: set[Expr] = set()
-        # The sums of exponentials that share a pass with their peak.
+        # Maps a peak to its sum of exponentials, where a streamed row finds both in one pass.
         self.exponentials = {
             node.args[0].args[0].args[1]: node
             for node in space.nodes
             if tiling.streams and _is_sum_of_exponentials(node)
         }
         self.stages = self._find_stages()
-        self.kept: dict[Expr, str] = {}  # in shared memory, with the template arguments for that
+        # Maps each value that is kept in shared memory to the template arguments of `at.keep`.
+        self.kept: dict[Expr, str] = {}
         if tiling.streams:
             self._choose_kept(most_shared_bytes)
 
@@ -89,7 +99,10 @@ class Writer:
         return [stages[depth] for depth in sorted(stages)]
 
     def _choose_kept(self, most_bytes: int) -> None:
-        """Keep what later passes need of the first: its slow results, or else what it loaded."""
+        """Choose the values of the first pass to keep in shared memory for the later passes.
+
+        The results of slow opcodes are kept too if they fit, and otherwise only what was loaded.
+        """
         first, *others = ([node.args[0] for node in stage] for stage in self.stages or [[]])
         later = [*(node for stage in others for node in stage), *self._whole_outputs()]
         early = set(self._arrays(first, ()))
@@ -102,11 +115,11 @@ class Writer:
                     self.kept[node] = f"{node.dtype._c_type}, {self.shared_bytes // columns}"
                     self.shared_bytes += columns * node.dtype.itemsize
                 break
-        if 2 * self.shared_bytes > most_bytes - 2048:  # a lone block needs all the threads
+        if 2 * self.shared_bytes > most_bytes - 2048:  # only one block fits, so enlarge it
             self.tiling = self.tiling._replace(lanes=1024, packs=2, resident=1)
 
     def _arrays(self, roots: Iterable[Expr], stops: Any) -> list[Expr]:
-        """The arrays that one pass needs for `roots`, each after its arguments."""
+        """The arrays that a pass needs for `roots`, arguments first, stopping at `stops`."""
         found: dict[Expr, None] = {}
 
         def visit(node: Expr) -> None:
@@ -130,7 +143,7 @@ class Writer:
 
     def row_body(self) -> list[str]:
         row = []
-        if not self.tiling.streams:  # every load is under way before anything waits for one
+        if not self.tiling.streams:  # start all loads first, so that their latencies overlap
             loads = [node for node in self.space.nodes if node.opcode == "load"]
             row += self._define(x for x in loads if not self._is_in_cache(x))
         for number, stage in enumerate(self.stages):
@@ -138,6 +151,7 @@ class Writer:
         return row + self._write_outputs()
 
     def with_sums(self, all_rows: list[str]) -> list[str]:
+        """Put the declarations of the sums before the loop over rows, and their stores after it."""
         before, after = [], []
         for number, formula in self.space.sums:
             type, to = _type(formula), self.space.buffers[number].dtype._c_type
@@ -152,7 +166,10 @@ class Writer:
         return [*before, *all_rows, *after]
 
     def _is_in_cache(self, load: Expr) -> bool:
-        """Such as a norm's weight. Loading it early would only cost registers."""
+        """Whether all rows share the operand, as with a norm's weight, so that it is in cache.
+
+        Loading such an operand early would only cost registers.
+        """
         is_shared = self.space.buffers[load.payload].meta.has_repeats
         return (
             is_shared
@@ -162,7 +179,7 @@ class Writer:
         )
 
     def _pass(self, roots: list[Expr], uses: list[str], is_first: bool) -> list[str]:
-        """The lines that define the roots, and then `uses`."""
+        """The lines that define `roots` and then run `uses`, in a loop if the row streams."""
         if not self.tiling.streams:
             return self._define(roots) + uses
         arrays = self._arrays(roots, () if is_first else self.kept)
@@ -228,7 +245,7 @@ class Writer:
         return for_row + (self._pass(self._whole_outputs(), stores, False) if stores else [])
 
     def _define(self, roots: Iterable[Expr]) -> list[str]:
-        """Definitions of whatever the roots need that has none yet."""
+        """The lines that define the roots and their arguments, skipping those already defined."""
         lines: list[str] = []
         for root in roots:
             if root not in self.known:
@@ -245,7 +262,7 @@ class Writer:
         return f"{type} {name}[kCount]; MF_FOR_EACH(i, kCount) {name}[i] = {self._value(node)};"
 
     def load(self, node: Expr, at: str = "at") -> str:
-        """`at` is the name of the Loop."""
+        """The C++ expression that loads an operand, where `at` names the `Loop`."""
         operand = node.payload
         if operand in self.on_chip:
             return self.on_chip[operand]
@@ -273,7 +290,7 @@ class Writer:
         match node.opcode:
             case "load":
                 return self.load(node)
-            case "constant":  # by its bits, which also serves infinity and NaN
+            case "constant":  # written as its bits, which also works for infinity and NaN
                 bits = f"{word_of(operand) % 2**64:#x}ull"
                 return f"bit_cast<{_wide_type(node)}>({bits}) /* {operand} */"
             case "cast":

@@ -27,8 +27,9 @@ def _share(t: Expr, loses: Expr, ties: Expr) -> Expr:
     return where(loses, 0, where(ties, 0.5 * t, t))
 
 
-# For each argument of an opcode: the change in its result y, when that argument changes by t.
-# None, or a missing opcode, means no change. A rule uses y exactly where PyTorch saves the result.
+# For each argument of an opcode, a rule gives the change in the result y when that argument changes
+# by t. None, or a missing opcode, means no change. A rule uses y, instead of computing it again, in
+# exactly those ops for which PyTorch saves the result.
 _RULES: dict[str, tuple[Callable[..., Expr] | None, ...]] = {
     "add": (lambda t, y, a, b: t, lambda t, y, a, b: t),
     "sub": (lambda t, y, a, b: t, lambda t, y, a, b: -t),
@@ -91,10 +92,11 @@ _RULES: dict[str, tuple[Callable[..., Expr] | None, ...]] = {
 
 
 def derivative(output: Expr, operand: Expr, seed: Expr) -> Expr | None:
-    """`seed` times the derivative of `output` by `operand`; None if that is zero everywhere.
+    """Return `seed` times d`output` / d`operand`, or None if that is zero everywhere.
 
-    The seed travels forwards, from the operand. A branch that `where` did not take is then dropped
-    whole, where going backwards would multiply its infinities by zero.
+    This is forward-mode differentiation: the seed travels from the operand to the output. A branch
+    that `where` did not take is thus dropped whole. Reverse mode would multiply that branch's
+    infinities by zero, and give NaN.
     """
     changes = {operand: seed}
     for expr in walk([output]):

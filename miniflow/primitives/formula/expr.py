@@ -1,7 +1,11 @@
 """The expression language of formulas. CUDA compiles it and the CPU interprets it.
 
-Arithmetic is done in float32, float64 or int64. The other dtypes appear only as the type of a
-`load` or a `cast`, whose value is held in the matching compute type. Comparisons give 0 or 1.
+A formula is a graph of `Expr` nodes that says how to compute one element of an output. Its leaves
+load operands or are constants, and Python's operators build the rest: `load(0, dtype) * 2 + 1`.
+
+Arithmetic is done in a compute type: float32, float64 or int64. The other dtypes appear only as the
+type of a `load` or a `cast`, whose value is held in the matching compute type. Comparisons give 0
+or 1.
 """
 
 from __future__ import annotations
@@ -29,7 +33,10 @@ _interned: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictiona
 
 
 class Expr:
-    """One element's value. Interned, so equal subexpressions are one object and run once."""
+    """A node of a formula, which stands for one element's value.
+
+    Nodes are interned, so equal subexpressions are the same object and are computed only once.
+    """
 
     opcode: str  # from csrc/common/opcodes.h, or one of those that this file makes
     args: tuple[Expr, ...]
@@ -114,9 +121,9 @@ def constant(value: float, dtype: dtypes.dtype) -> Expr:
 
 
 def apply(opcode: str, *terms: Term) -> Expr:
-    """An opcode, in the widest compute type among its arguments."""
+    """Apply an opcode, in the widest compute type among its arguments."""
     typed = [term for term in terms if isinstance(term, Expr)]
-    if opcode == "where":  # the condition has no say, unless both branches are constants
+    if opcode == "where":  # the condition's dtype counts only if both branches are constants
         typed = typed[1:] or typed
     dtype = max((compute_type(term.dtype) for term in typed), key=_WIDTH_ORDER.index)
     args = (t.cast(dtype) if isinstance(t, Expr) else constant(t, dtype) for t in terms)
@@ -130,24 +137,28 @@ def where(condition: Expr, if_true: Term, if_false: Term) -> Expr:
 def index() -> Expr:
     """The element's position in row-major order.
 
-    As for `uniform`, a payload of (first position, strides) numbers the elements in another way.
+    For both `index` and `uniform`, a payload of (first position, strides) numbers the elements in
+    another order.
     """
     return Expr("index", (), dtypes.int64)
 
 
 def uniform(key: Expr) -> Expr:
-    """A float32 in [0, 1) that depends on `key`, one number, and on the element's position."""
+    """A random float32 in [0, 1), determined by the scalar `key` and the element's position."""
     return Expr("uniform", (key,), dtypes.float32)
 
 
 def required(value: Expr, holds: Expr, message: str, kind: type[Exception]) -> Expr:
-    """`value`; but where `holds` is 0 the op raises. A formula may have one such message."""
+    """Return `value`, but make the op raise `kind(message)` if `holds` is 0 for any element.
+
+    A formula may have only one such message.
+    """
     checked = apply("require", value, holds)
     return Expr("require", checked.args, checked.dtype, (message, kind))
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every subexpression once, each after its arguments."""
+    """List every subexpression once, each after its arguments."""
     seen: dict[Expr, None] = {}
 
     def visit(expr: Expr) -> None:

@@ -1,4 +1,9 @@
-"""Plans formulas over any strides: elementwise, along rows, and summed down the rows."""
+"""Plans a kernel for formulas on buffers of any strides, for either device.
+
+`run_formulas` is the entry point. It renumbers the operands, arranges the axes into rows and
+columns (a `Space`), and asks the device for a tiling and a step. If several tasks share a sum down
+the rows, each writes a partial sum, and a second launch adds those up.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan, Step, round_up
 
-_SMALLEST_GROUP = 8192  # elements
+_SMALLEST_GROUP = 8192  # in elements; a smaller group of rows cannot keep a task busy
 
 
 class BoundLoop(NamedTuple):
@@ -46,17 +51,21 @@ def run_formulas(
     outputs: Sequence[Buffer],
     row: Shape = (),
 ) -> None:
-    """outputs[k] = formulas[k], where `load(i)` reads inputs[i]. All broadcast to `shape`.
+    """Set outputs[k] = formulas[k], where `load(i)` reads inputs[i], and all broadcast to `shape`.
 
-    `row` lists the axes that reductions go along, outermost first. An output that is broadcast
-    takes a value of its row, or a sum. The first output may be the very memory of an input.
+    `row` lists the axes that reductions go along, outermost first. An output that is broadcast must
+    get a value that is constant along its row, or a `summed` formula. The first output may be the
+    same memory as an input.
     """
     if math.prod(shape):
         _launch(plan, _arranged(*numbered(BoundLoop(shape, formulas, inputs, outputs)), row))
 
 
 def numbered(loop: BoundLoop) -> tuple[Sequence[Expr], list[Buffer]]:
-    """The formulas and buffers as a Space lists them, still on the loop's own axes."""
+    """Renumber the operands in a `Space`'s order: the inputs in use, positions, then outputs.
+
+    Returns the formulas and the buffers, which still have the loop's own axes.
+    """
     shape, formulas, inputs, outputs, _ = loop
     used = loads(formulas)
     renumbered = {old: load(number, old.dtype) for number, old in enumerate(used)}
@@ -85,7 +94,11 @@ def _typed(formula: Expr, output: Buffer) -> Expr:
 
 
 def _arranged(formulas: Sequence[Expr], buffers: list[Buffer], row: Shape) -> Space:
-    """Orders the axes as the largest buffer has them in memory, and merges those that it can."""
+    """Order the axes as the largest buffer has them in memory, and merge those that can be merged.
+
+    The axes end up in three sets: `groups`, which the sums keep, `within`, which they add up over,
+    and `inner`, which make up a row.
+    """
     shape, outputs = buffers[0].shape, buffers[-len(formulas) :]
     leader = next((x for x in (*outputs, *buffers) if not x.meta.has_repeats), outputs[0])
     order = [axis for axis in memory_order(shape, leader.strides) if shape[axis] > 1]
@@ -95,13 +108,14 @@ def _arranged(formulas: Sequence[Expr], buffers: list[Buffer], row: Shape) -> Sp
         return [bool(y.strides[axis]) for y in sums]
 
     inner = list(row)
-    for axis in () if row else reversed(order):  # the longest row that each sum treats alike
+    # Without a given row, take as many innermost axes as every sum either keeps or adds up alike.
+    for axis in () if row else reversed(order):
         if kept_by(axis) != kept_by(order[-1]):
             break
         inner.insert(0, axis)
     groups = [axis for axis in order if axis not in inner and any(kept_by(axis))]
     within = [axis for axis in order if axis not in inner and axis not in groups]
-    # A group that is too small to keep a task busy goes side by side with the others, in one row.
+    # Groups that are too small to keep a task busy are laid side by side, as one wider row.
     is_small = math.prod(shape[axis] for axis in within + inner) < _SMALLEST_GROUP
     if not row and is_small and all(all(kept_by(axis)) for axis in groups + inner):
         groups, inner = [], groups + inner
@@ -143,7 +157,7 @@ def launch_in_pieces(
     segments: int,
     step: Callable[[Space, dict[str, Any]], Step],
 ) -> None:
-    """Add `step(space, its LoopParams)`, and then whatever finishes its sums."""
+    """Add the step that `step(space, LoopParams fields)` makes, and any that finish its sums."""
     first = _FirstStage(plan, space, pieces, segments)
     plan.add(step(first.space, first.space.fields(pieces, segments, first.piece_strides)))
     first_step = len(plan.steps)
@@ -156,12 +170,14 @@ def launch_in_pieces(
 
 
 class _FirstStage:
-    """Each task leaves a partial sum, unless it has all the terms. A second launch adds these up
-    in a fixed order, so that results repeat."""
+    """Redirects each sum that several tasks share to a scratch buffer of partial sums.
+
+    A second launch adds up the partial sums in a fixed order, so that results are deterministic.
+    """
 
     def __init__(self, plan: Plan, space: Space, pieces: int, segments: int) -> None:
         self.piece_strides: dict[int, int] = {}
-        # By their shapes, so that sums alike share a launch: (partial sums, output, divisor).
+        # Entries are (partial sums, output, divisor). Sums of equal shapes share a launch.
         self.unfinished: dict[object, list[tuple[Buffer, Buffer, int]]] = {}
         formulas, buffers, shape = dict(space.outputs), list(space.buffers), space.shape
         first_in_row = len(shape) - space.row_axes

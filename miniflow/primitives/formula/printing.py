@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 from miniflow.primitives.formula.expr import Expr, loads, walk
 
-# Each with its precedence.
+# The opcodes that Python writes as operators, each with its sign and its precedence.
 _INFIX = {
     "mul": ("*", 3), "div": ("/", 3), "add": ("+", 2), "sub": ("-", 2),
     "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1),
 }  # fmt: skip
 _ATOM = 4
-_LONGEST_TERM = 48  # letters
+_LONGEST_TERM = 48  # a subexpression with more characters gets a line of its own
 
 
-def spelled(formulas: Sequence[Expr]) -> str:
-    """As lines of Python, with the operands numbered as the generated kernel numbers them."""
+def spelled(formulas: Sequence[Expr], results: Sequence[str] = ()) -> str:
+    """The formulas as lines of Python, which assign to the names in `results` if those are given.
+
+    Operands are x0, x1, ... and results are otherwise y2, y3, ..., as in the generated kernel.
+    """
     inputs, nodes = loads(formulas), walk(formulas)
     uses = Counter([*formulas, *(arg for node in nodes for arg in node.args)])
     terms = {x: (f"x{number}", _ATOM) for number, x in enumerate(inputs)}
@@ -29,8 +32,8 @@ def spelled(formulas: Sequence[Expr]) -> str:
             if node.args and (uses[node] > 1 or is_long):
                 terms[node] = f"t{len(lines)}", _ATOM
                 lines.append(f"{terms[node][0]} = {text}")
-    results = (f"y{n} = {terms[y][0]}" for n, y in enumerate(formulas, len(inputs)))
-    return "\n".join([*lines, *results])
+    results = results or [f"y{len(inputs) + number}" for number in range(len(formulas))]
+    return "\n".join(lines + [f"{name} = {terms[y][0]}" for name, y in zip(results, formulas)])
 
 
 def _term(node: Expr, args: list[tuple[str, int]]) -> tuple[str, int]:

@@ -1,6 +1,7 @@
-"""The part of the formula language that looks beyond one element: along its row, or down the rows.
+"""The part of the formula language that looks beyond one element.
 
-With it a norm, a softmax or a sum is a formula too, and so fuses with its neighbours.
+A reduction such as `row_sum` looks along the element's row, and `summed` adds up over the rows.
+With these a norm, a softmax or a sum is a formula too, and so can fuse with its neighbours.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def row_sum(x: Expr) -> Expr:
 
 
 def row_width(dtype: dtypes.dtype) -> Expr:
-    """Unlike a constant, this lets one compiled kernel serve every width."""
+    """The number of elements in a row. Unlike a constant, it lets one kernel serve every width."""
     return Expr("row_width", (), compute_type(dtype))
 
 
@@ -35,7 +36,7 @@ def row_mean(x: Expr) -> Expr:
 
 
 def row_peak(x: Expr) -> Expr:
-    """The maximum to subtract before `exp`. It may pass over NaN, which the sum then shows."""
+    """The maximum to subtract before `exp`. It may ignore a NaN, which still reaches the sum."""
     return apply("row_peak", x)
 
 
@@ -56,7 +57,10 @@ def quarter_turn(x: Expr, neighbours: bool) -> Expr:
 
 
 def summed(x: Expr, divisor: int = 1) -> Expr:
-    """As a whole formula only: x, added up over the axes along which its output is broadcast."""
+    """The sum of x over the axes along which the output is broadcast, divided by `divisor`.
+
+    This must be the outermost node of a formula.
+    """
     return Expr("summed", (x,), x.dtype, divisor)
 
 
@@ -65,7 +69,7 @@ def is_summed(formula: Expr) -> bool:
 
 
 class Choices(NamedTuple):
-    """The places that an index may pick."""
+    """The places that a scatter's index may pick from."""
 
     size: int
     stride: int
@@ -74,7 +78,10 @@ class Choices(NamedTuple):
 
 
 def scattered(x: Expr, index: Expr, places: Choices) -> Expr:
-    """As a whole formula, in a matrix-vector kernel: x, stored at the place that its row picks."""
+    """Store x at the place that its row's `index` picks, as when a key goes into a cache.
+
+    This must be the outermost node of a formula, and only the matrix-vector kernel supports it.
+    """
     return Expr("scattered", (x, index), x.dtype, places)
 
 

@@ -1,4 +1,4 @@
-"""What one kernel of formulas iterates over, in the form that both devices take."""
+"""The iteration space of a kernel of formulas, in the form that both devices take."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _NO_SLOT = -2
 
 
 def positions(like: Meta, first: int, strides: Sequence[int]) -> Buffer:
-    """Numbers the elements for `index` and `uniform`. It has views, but is never read."""
+    """A stand-in buffer whose element offsets are the positions that `index` and `uniform` use.
+
+    It can be viewed like any buffer, but has no memory and is never read.
+    """
     meta = Meta(like.shape, dtypes.int64, like.device, strides)
     return Buffer(_NO_SLOT, first * 8, meta)
 
@@ -35,7 +38,11 @@ def first_position(buffer: Buffer) -> int:
 
 @dataclass
 class Space:
-    """The axes of a row come last. Before them come those along which every sum adds up rows."""
+    """Formulas and their buffers, seen as `rows` rows of `width` elements.
+
+    The last `row_axes` axes make up a row. The axes before them are those that every sum adds up
+    over, and their rows form a group. Any axes before those tell the groups apart.
+    """
 
     formulas: Sequence[Expr]
     buffers: list[Buffer]  # the inputs, the positions and then the outputs, all in one shape
@@ -70,7 +77,7 @@ class Space:
 
     @property
     def is_flat(self) -> bool:
-        """Plain elementwise work, in which the whole space counts as one row."""
+        """Whether this is plain elementwise work, in which the whole space counts as one row."""
         return not (self.is_coupled or self.sums)
 
     @functools.cached_property
@@ -86,7 +93,7 @@ class Space:
 
     @functools.cached_property
     def per_row(self) -> set[Expr]:
-        """The values that are the same along a row, and so are computed once for it."""
+        """The values that are constant along a row, and so are computed once for each row."""
         found: set[Expr] = set()
         for node in self.nodes:
             if node.opcode == "load":
@@ -104,7 +111,7 @@ class Space:
         return [x for x in self.nodes if x.opcode == "load" and x not in self.per_row]
 
     def fields(self, pieces: int, segments: int, piece_strides: dict[int, int]) -> dict[str, Any]:
-        """Those of LoopParams in csrc/common/loop.h."""
+        """The fields of the struct `LoopParams` in csrc/common/loop.h."""
         messages = {node.payload for node in self.nodes if node.opcode == "require"}
         places = {number: y.payload for number, y in self.outputs if is_scattered(y)}
         messages |= {(each.message, IndexError) for each in places.values()}

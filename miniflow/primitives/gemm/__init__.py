@@ -1,4 +1,9 @@
-"""The gemm primitive: matrix products, on any strides, alone or with formulas around them."""
+"""The gemm primitive: matrix products, on any strides, alone or with formulas around them.
+
+The CPU has one kernel of our own (`cpu`). A GPU uses `matvec` for a few rows, `hopper` for a 16-bit
+product with an epilogue, and cuBLASLt (`cuda`) for the rest. `product` matches formulas to a
+product's rows and columns.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +18,10 @@ from miniflow.runtime.plan import Plan
 
 
 def gemm(plan: Plan, product: Product) -> None:
-    """a and b broadcast to the batch axes of c, which is contiguous but for gaps between its rows.
+    """Plan a product without formulas.
 
-    `addend` has the shape and dtype of c, and may be c itself.
+    a and b broadcast to the batch axes of c. c is contiguous, except that there may be gaps between
+    its rows. `addend` has the shape and dtype of c, and may be c itself.
     """
     c, a, b, bias, addend, scale = product
     *batch, m, n = c.shape
@@ -26,7 +32,7 @@ def gemm(plan: Plan, product: Product) -> None:
         return
     if plan.is_cuda and (flat := product.flat()) and matvec.launch(plan, flat, Formulas()):
         return
-    if scale and (plan.is_cuda or a.dtype is dtypes.float64):  # no other kernel reads int8
+    if scale and (plan.is_cuda or a.dtype is dtypes.float64):  # these paths cannot read int8
         stored, b = b, plan.scratch(b.shape, a.dtype, b.meta.dense().strides)
         weight = load(0, stored.dtype).cast(dtypes.compute_type(a.dtype)) * load(1, scale.dtype)
         elementwise(plan, [weight], [stored, scale], [b])
@@ -46,7 +52,7 @@ def gemm(plan: Plan, product: Product) -> None:
 
 
 def gemm_with_formulas(plan: Plan, product: Product, formulas: Formulas) -> bool:
-    """All in one kernel of our own. False, with no step added, if none of those can do it."""
+    """Plan a product and its formulas as one kernel, or else add no step and return False."""
     flat = product.flat()
     kernels = (matvec.launch, hopper.launch) if plan.is_cuda else (cpu.launch_with_formulas,)
     return flat is not None and any(launch(plan, flat, formulas) for launch in kernels)

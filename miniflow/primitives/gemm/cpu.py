@@ -16,11 +16,11 @@ from miniflow.runtime.plan import Plan, ceil_div
 
 _FEW_COLUMNS = 4
 _SWAP = (0, 2, 1)
-_FEW_ROWS = 12  # whose results stay in the cache anyway
-_NARROWEST = 128  # columns that repay the interpreter's steps, since it takes one row at a time
+_FEW_ROWS = 12  # with so few rows, the result stays in the cache even without fusion
+_NARROWEST = 128  # an epilogue runs one row at a time, which pays off only from this many columns
 _MOST_LANES = 16
 _SEGMENT = 512  # columns that the interpreter takes at once
-_PIECE_ROWS = 48  # in a partial sum; a constant, so that sums do not depend on the threads
+_PIECE_ROWS = 48  # the rows in a partial sum; fixed, so that sums do not depend on the threads
 
 
 def launch(plan: Plan, product: Product) -> None:
@@ -28,7 +28,10 @@ def launch(plan: Plan, product: Product) -> None:
 
 
 def launch_with_formulas(plan: Plan, product: Product, formulas: Formulas) -> bool:
-    """The interpreter runs on each patch of c as soon as it is made, while it is in the cache."""
+    """Plan a product whose epilogue runs on each patch of c while that is still in the cache.
+
+    Returns False if the kernel cannot do this work, or would gain nothing by it.
+    """
     c = product.c
     if formulas.prologue or len(formulas.epilogues) != 1 or not c.dtype.is_floating_point:
         return False
@@ -53,7 +56,7 @@ def launch_with_formulas(plan: Plan, product: Product, formulas: Formulas) -> bo
 
 
 def _fields(product: Product) -> dict[str, Any]:
-    """Those of GemmParams."""
+    """The fields of the C++ struct `GemmParams`."""
     (*_, m, n), k = product.c.shape, product.a.shape[-1]
     batch = product.c.meta.numel // (m * n)
     shapes = dict.fromkeys(product._fields, (batch, m, n)) | {

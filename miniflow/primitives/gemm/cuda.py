@@ -16,9 +16,17 @@ _LONG = 1024
 def launch(
     plan: Plan, c: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, addend: Buffer | None
 ) -> None:
-    """cuBLASLt's quick 16-bit kernels want sizes that divide by 8, so a remainder goes apart."""
+    """Plan a product on stacks of matrices.
+
+    cuBLASLt's quick 16-bit kernels need sizes that divide by 8. So in a large product, the
+    remainder of a long axis is split off into a small product of its own.
+    """
     (_, m, k), n = a.shape, b.shape[2]
-    if a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
+    if (dtype := plan.gpu.library_dtype(a.dtype)) is not a.dtype:
+        wide = plan.scratch(c.shape, dtype)
+        launch(plan, wide, contiguous(plan, a, dtype), contiguous(plan, b, dtype), bias, addend)
+        copy(plan, c, wide)
+    elif a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
         _launch_cublaslt(plan, c, a, b, bias, addend)
     elif parts := _end_and_rest(n):
         for part in parts:
@@ -29,7 +37,7 @@ def launch(
             term = addend and addend.narrow(1, *part)
             launch(plan, c.narrow(1, *part), a.narrow(1, *part), b, bias, term)
     elif parts := _end_and_rest(k):
-        end, rest = parts  # the end goes first, since rounding it loses little
+        end, rest = parts  # the short end goes first, since rounding its small sum loses little
         _launch_cublaslt(plan, c, a.narrow(2, *end), b.narrow(1, *end), bias, addend)
         _launch_cublaslt(plan, c, a.narrow(2, *rest), b.narrow(1, *rest), None, c)
     else:
@@ -37,7 +45,7 @@ def launch(
 
 
 def _end_and_rest(size: int) -> list[tuple[int, int]]:
-    """The start and length of each; nothing if the size is better left whole."""
+    """The (start, length) of the remainder and of the rest, or [] if splitting would not pay."""
     end = size % 8
     return [(size - end, end), (0, size - end)] if end and size > _LONG else []
 
@@ -50,7 +58,8 @@ def _launch_cublaslt(
     pads = a.dtype.itemsize == 2 and c.meta.numel * a.shape[2] >= _WORTH_PADDING
     a, b = _readable(plan, a, pads), _readable(plan, b, pads)
     result = _padded(plan, c) if pads and not c.rows_aligned else c
-    if addend and not (addend.meta.same_layout(result.meta) and addend.meta.aligned):
+    fits = addend and addend.dtype is c.dtype and addend.meta.same_layout(result.meta)
+    if addend and not (fits and addend.meta.aligned):
         copy(plan, result, addend)
         addend = result
     plan.add(GemmStep(result, a, b, bias and contiguous(plan, bias, c.dtype), addend))

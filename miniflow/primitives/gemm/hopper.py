@@ -1,4 +1,8 @@
-"""Plans the kernel of csrc/cuda/gemm/hopper.cuh, and writes its epilogue."""
+"""Plans the kernel of csrc/cuda/gemm/hopper.cuh, and generates its epilogue.
+
+`launch` checks that the kernel suits the product, picks a tile width, and fills in `_SOURCE` with
+the lines that `formula/cuda_writer.py` writes for the epilogue's formulas.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +34,11 @@ __global__ void {cluster}__launch_bounds__({threads}, 1)
   }});
 }}
 """
-NAME = "gemm"  # with which the names of these kernels begin
-_ROWS = 128  # of a tile
+NAME = "gemm"  # the prefix of these kernels' names
+_ROWS = 128  # the rows of a tile
 _PACK = 8
-_SLOTS = {256: 3, 192: 4, 128: 6, 64: 8}  # as many as shared memory holds, by the columns of a tile
-_MOST_LOADED = 80  # bytes, by a finisher's thread for one row
+_SLOTS = {256: 3, 192: 4, 128: 6, 64: 8}  # by a tile's columns: the slots that fit shared memory
+_MOST_LOADED = 80  # the most bytes that a finisher's thread may load for one row
 _SHALLOW = 1024
 
 
@@ -58,7 +62,10 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(gpu: Gpu, rows: int, width: int, windows: int) -> _Tiles:
-    """Those with which the busiest multiprocessor has least to do. Wide ones load less."""
+    """Choose the tiles that leave the busiest multiprocessor the least work.
+
+    The cost favours wide tiles, which load less for each result.
+    """
 
     def tiles(columns: int) -> _Tiles:
         across = ceil_div(width, columns // windows)
@@ -73,21 +80,24 @@ def _tiles(gpu: Gpu, rows: int, width: int, windows: int) -> _Tiles:
 
 
 def is_likely_quicker(gpu: Gpu, product: Product) -> bool:
-    """Than cuBLASLt and then the formulas. That can split a deep product that has few tiles."""
+    """Guess whether this kernel beats cuBLASLt followed by a separate kernel for the formulas.
+
+    cuBLASLt wins on a deep product with few tiles, because it can split the depth among blocks.
+    """
     return (
         product.a.shape[-1] <= _SHALLOW or product.c.meta.numel >= gpu.multiprocessors * _ROWS * 128
     )
 
 
 def _mapped(x: Buffer) -> tuple[Buffer, bool] | None:
-    """A [rows, depth] operand as TMA sees it, and whether its memory goes across the depth."""
+    """View a [rows, depth] operand as TMA reads it, and say whether that view is transposed."""
     is_across = x.strides[1] != 1
     x = x.permute((1, 0)) if is_across else x
     return (x, is_across) if can_be_read(x) else None
 
 
 def launch(plan: Plan, product: Product, formulas: Formulas) -> bool:
-    """False if this kernel cannot do the work."""
+    """Plan the product and its epilogue. Returns False if this kernel cannot do the work."""
     c, a, b, bias, *_ = product
     left, right = _mapped(a), _mapped(b.permute((1, 0)))
     is_half = a.dtype in dtypes.HALF_FLOATS and a.dtype is b.dtype is c.dtype
@@ -128,9 +138,11 @@ def launch(plan: Plan, product: Product, formulas: Formulas) -> bool:
 
 
 def _is_light(part: Part, tiling: Tiling) -> bool:
-    """A finisher has few registers, and no time for rows that it cannot move in packs.
+    """Whether the epilogue is light enough for the finishers, the warps that run it.
 
-    Nor may it check its values, since tuning runs it on memory that holds anything.
+    A finisher has few registers, and no time for rows that it cannot load and store in packs. The
+    epilogue must not check its values either, since tuning runs it on memory with arbitrary
+    contents.
     """
     space = part.space
     whole = [number for number, x in enumerate(space.buffers) if not x.meta.has_repeats]

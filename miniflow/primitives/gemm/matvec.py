@@ -1,4 +1,8 @@
-"""Plans the kernel of csrc/cuda/gemm/matvec.cuh, and writes its prologue and epilogues."""
+"""Plans the kernel of csrc/cuda/gemm/matvec.cuh, and generates its prologue and epilogues.
+
+That kernel multiplies a few rows by a matrix of weights, as in decoding, and its header defines
+octets, slices, parts and stretches. `_shape` sizes the blocks, and `_body` writes their code.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +34,15 @@ __global__ void __launch_bounds__({threads}, {resident}) {name}(MF_PARAMS(Input)
 }}
 """
 _COUNT = "[[maybe_unused]] constexpr int kCount = {}::kCount;"
-_MOST_ROWS = {2: 8, 4: 4}  # by the size of an element: tensor cores take eight at the price of one
+_MOST_ROWS = {2: 8, 4: 4}  # by itemsize; on tensor cores, eight rows cost as much as one
 _MOST_OCTETS = 32
 _MOST_LOADS = 9
 _SMALL_WEIGHTS = 6 << 20  # bytes
-_MOST_HELD = 32  # elements of the left operand, in a thread of the prologue
+_MOST_HELD = 32  # the most elements of the left operand that a thread of the prologue holds
 
 
 class _Shape(NamedTuple):
-    """Of a block."""
+    """The shape of a block, which has a warp for each octet of columns and slice of the depth."""
 
     octets: int
     slices: int
@@ -55,7 +59,10 @@ def _power_of_two(least: int) -> int:
 
 
 def _windows(part: Part) -> tuple[Sequence[int], int]:
-    """Their first columns, and the span. The halves of a head that rotary pairs up count as two."""
+    """The first column of each window, and the span of a stretch.
+
+    Where rotary pairs the two halves of a head, each half counts as a window.
+    """
     if "turn_halves" in _turns(part.space):
         span = part.space.width // 2
         return (part.first_columns[0], part.first_columns[0] + span), span
@@ -72,8 +79,11 @@ def _least_octets(part: Part) -> int:
 
 
 def _shape(gpu: Gpu, product: Product, parts: list[Part]) -> _Shape:
-    """A small matrix spreads over many threads, to be done soon. A large one needs many loads in
-    flight, and blocks that are few enough not to repeat the prologue too often."""
+    """Choose the shape of a block.
+
+    A small matrix is spread over many threads, to cut latency. A large matrix needs many loads in
+    flight, and few enough blocks that the prologue is not repeated too often.
+    """
     (depth, columns), is_small = product.b.shape, product.b.meta.nbytes <= _SMALL_WEIGHTS
     wanted_loads, most_warps, resident = (5, 16, 512) if is_small else (_MOST_LOADS, 8, 768)
     steps = ceil_div(depth * product.b.dtype.itemsize, 4 * ALIGNMENT)
@@ -88,7 +98,7 @@ def _shape(gpu: Gpu, product: Product, parts: list[Part]) -> _Shape:
 
 
 def launch(plan: Plan, product: Product, formulas: Formulas) -> bool:
-    """False if this kernel cannot do the work."""
+    """Plan the product and its formulas. Returns False if this kernel cannot do the work."""
     _, a, b, *_ = product
     rows, depth = a.shape
     is_readable = b.permute((1, 0)).rows_aligned and depth * b.dtype.itemsize % ALIGNMENT == 0
@@ -135,9 +145,9 @@ def launch(plan: Plan, product: Product, formulas: Formulas) -> bool:
 
 
 def _prologue(product: Product, formulas: Formulas) -> Space | None:
-    """Its first output is the left operand, which stays in shared memory."""
+    """The prologue's space. Its first output is the left operand, which stays in shared memory."""
     a = product.a
-    if not formulas.prologue:  # any layout will do, so line it up by a stand-in
+    if not formulas.prologue:  # just copy a, which may have any layout, to a dense stand-in
         like = a.view(a.shape, (a.shape[1], 1))._replace(slot=-1)
         part = lined_up(BoundLoop(a.shape, [load(0, a.dtype)], [a], [like]), like)
         return part and part.space
@@ -174,13 +184,13 @@ def _prologue_tiling(space: Space, threads: int) -> Tiling:
     while space.width % size:
         size //= 2
     count = space.width // size
-    # A team of several warps needs a barrier of its own, and there are only 15.
+    # A team of several warps needs a hardware barrier of its own, and only 15 are free.
     lanes = 32 if count <= 32 else min(max(_power_of_two(count), threads // 8), threads)
     return Tiling(size, ceil_div(count, lanes), lanes, threads // lanes, "kWhole", 0)
 
 
 def _epilogue_tiling(part: Part, shape: _Shape, rows: int) -> Tiling:
-    """A thread takes single elements, or the two of a pair."""
+    """Tile an epilogue so that a thread takes single elements, or both of a rotary pair."""
     columns, turns = 8 * shape.octets // len(part.first_columns), _turns(part.space)
     size = 2 if "turn_neighbours" in turns else 1
     lanes = min(columns // (2 if turns else 1), 32, shape.threads // rows)
@@ -203,11 +213,11 @@ def _part_fields(part: Part, fields: dict[str, Any], first_block: int) -> dict[s
 def _body(
     prologue: Space, tiling: Tiling, epilogues: list[tuple[Part, Tiling]], is_constant: bool
 ) -> list[str]:
-    """The epilogues' loads go before the prologue, so that all wait for memory together."""
+    """The kernel's body. The epilogues load before the prologue runs, so the latencies overlap."""
     left = {prologue.outputs[0][0]: "matvec.keep_left(at, row, {});"}
     writer = Writer(prologue, tiling, on_chip=left)
     head = "matvec.prologue<At>(p.operands, [&](At& at, int row)"
-    # Small weights, such as a norm's, have left the cache since the last token.
+    # Prefetch small weights, such as a norm's, which have left the cache since the last token.
     prefetches = block(head, (writer.prefetch(x.payload) for x in prologue.loaded_arrays), ");")
     before = block(head, [_COUNT.format("At"), *writer.row_body()], ");")
     loops = [f"using At = {loop_type(prologue, tiling)};"]

@@ -1,4 +1,10 @@
-"""One product of two matrices, and how the formulas around it line up with its rows and columns."""
+"""Describes a matrix product, and lines up the formulas around it with its rows and columns.
+
+A prologue computes the left operand, and an epilogue reads the result. Each arrives as a loop over
+axes of its own, and sees the matrix through windows: views that cover every row and one range of
+the columns. A gated activation, for example, reads two windows. `lined_up` checks on the strides
+that a loop's buffers are such windows, and restates the loop in the matrix's rows and columns.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +35,7 @@ class Product(NamedTuple):
     scale: Buffer | None = None  # only with b in int8
 
     def flat(self) -> Product | None:
-        """As views with two axes, if one right-hand matrix serves all the rows."""
+        """The same product on 2-d views, or None unless one right-hand matrix serves all rows."""
         c, a, b, _, addend, _ = self
         (k, n), m = b.shape[-2:], math.prod(c.shape[:-1])
         if not m * n * k or b.meta.numel != k * n:
@@ -42,26 +48,27 @@ class Product(NamedTuple):
 
 
 class Formulas(NamedTuple):
-    """What a product is to compute besides."""
+    """The formulas that a product's kernel is to compute before and after the product."""
 
-    prologue: BoundLoop | None = None  # it has a among its outputs
-    epilogues: Sequence[BoundLoop] = ()  # each reads columns of c that no other one does
-    stores_left: bool = False  # whether a must reach memory too
-    stores_result: bool = True  # and whether c must
+    prologue: BoundLoop | None = None  # one of its outputs is the left operand, a
+    epilogues: Sequence[BoundLoop] = ()  # no two of them read the same columns of c
+    stores_left: bool = False  # whether a must also be stored in memory
+    stores_result: bool = True  # whether c must be stored in memory
     has_constant_right: bool = False  # nothing in the graph writes b
 
 
 class Part(NamedTuple):
     """A loop that goes over every row of a matrix, and over one or two windows of its columns.
 
-    Its space has the axes of the rows, then those of a window's stretches, and last the columns of
-    one stretch. That is what a reduction goes along, such as a head, or else as much as can be.
+    A window is divided into stretches. A stretch is what a reduction goes along, such as a head,
+    and without a reduction it is as long as the strides allow. The space's axes are those of the
+    rows, then those that count a window's stretches, and last the columns of one stretch.
     """
 
     space: Space
     first_columns: Shape
     stretches: int
-    windows: dict[int, int]  # for each operand that is a window, which one
+    windows: dict[int, int]  # maps each operand that is a window to its index in `first_columns`
 
     @property
     def width(self) -> int:
@@ -69,11 +76,11 @@ class Part(NamedTuple):
 
 
 class _Axes(NamedTuple):
-    """Those of a loop, outermost first, and where its windows on a matrix start."""
+    """A loop's axes, outermost first, split into a matrix's rows and columns."""
 
     rows: list[int]
     columns: list[int]
-    first_columns: dict[int, int]  # by the window's position among the loop's buffers
+    first_columns: dict[int, int]  # where each window starts, by its number among the buffers
 
 
 def is_window(x: Buffer | None, matrix: Buffer) -> bool:
@@ -81,7 +88,11 @@ def is_window(x: Buffer | None, matrix: Buffer) -> bool:
 
 
 def _axes(shape: Shape, buffers: Sequence[Buffer | None], matrix: Buffer) -> _Axes | None:
-    """None unless all windows walk the matrix in step, through every row and a run of columns."""
+    """Split a loop's axes into the matrix's rows and columns.
+
+    Returns None unless all windows walk the matrix in step, through every row and one range of
+    columns.
+    """
     windows = {i: x.expand(shape) for i, x in enumerate(buffers) if x and is_window(x, matrix)}
     (m, n), itemsize = matrix.shape, matrix.dtype.itemsize
     if not windows or matrix.strides[1] != 1:
@@ -104,7 +115,10 @@ def _axes(shape: Shape, buffers: Sequence[Buffer | None], matrix: Buffer) -> _Ax
 
 
 def lined_up(loop: BoundLoop, matrix: Buffer) -> Part | None:
-    """The windows may be among the loop's inputs or among its outputs."""
+    """Restate a loop in the rows and columns of `matrix`, or return None if it does not fit.
+
+    The windows on the matrix may be among the loop's inputs or among its outputs.
+    """
     formulas, buffers = numbered(loop)
     inputs = len(buffers) - len(formulas)
     axes = _axes(loop.shape, buffers[:inputs], matrix) or _axes(loop.shape, buffers, matrix)
@@ -137,9 +151,10 @@ def lined_up(loop: BoundLoop, matrix: Buffer) -> Part | None:
 def parts_of(
     product: Product, formulas: Formulas, raw_dtype: dtypes.dtype, adds_bias: bool
 ) -> list[Part] | None:
-    """The epilogues, and plain stores for the columns that none of them reads.
+    """The lined-up epilogues, and plain stores for the columns that no epilogue reads.
 
-    The kernel gives them its sums as `raw_dtype`. They apply whichever terms it has left out.
+    The kernel hands its sums to the parts as `raw_dtype`. The parts apply the scale and the addend,
+    and also the bias unless the kernel `adds_bias` itself.
     """
     c, parts = product.c, []
     terms = product._replace(bias=None) if adds_bias else product
@@ -168,7 +183,10 @@ def parts_of(
 def _completed(
     loop: BoundLoop, terms: Product, raw_dtype: dtypes.dtype, stores: bool
 ) -> BoundLoop | None:
-    """The loop, with each load of c spelled out from the kernel's sums and the further terms."""
+    """Rewrite each load of c as the kernel's raw sum, times the scale, plus bias and addend.
+
+    With `stores`, the loop also writes those values to c.
+    """
     c, inputs, outputs = terms.c, list(loop.inputs), list(loop.outputs)
     used = {x.payload: x for x in loads(loop.formulas)}
     axes = _axes(loop.shape, [x if i in used else None for i, x in enumerate(inputs)], c)
@@ -203,7 +221,7 @@ def _completed(
 
 
 def lone_part(parts: list[Part] | None, product: Product) -> Part | None:
-    """For kernels that work in tiles: one elementwise epilogue on all of c, perhaps with sums."""
+    """The only part, if a tiled kernel can run it: elementwise on all of c, perhaps with sums."""
     if not parts or len(parts) > 1:
         return None
     (part,) = parts

@@ -1,7 +1,7 @@
 """A caching allocator for one GPU.
 
-All work runs on one stream, in order, so a block may be handed out again as soon as its last
-tensor dies: whatever still reads it was enqueued before whatever will write it.
+All work runs in order on one stream, so a block may be reused as soon as its last tensor dies: any
+kernel that still reads the block was enqueued before any kernel that will write it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import heapq
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from miniflow.base.errors import OutOfMemoryError
 from miniflow.runtime.cuda.driver import check, cu
@@ -20,7 +21,10 @@ _SMALLEST, _PAGE = 512, 2 << 20
 
 @functools.lru_cache(4096)
 def _block_size(nbytes: int) -> int:
-    """Eight sizes to each doubling, so that like requests share blocks; whole pages beyond that."""
+    """Round a request up, so that similar requests can reuse each other's blocks.
+
+    There are eight sizes between powers of two, but the step is never more than a page.
+    """
     step = min(max(1 << nbytes.bit_length() >> 4, _SMALLEST), _PAGE)
     return -(-nbytes // step) * step or _SMALLEST
 
@@ -31,16 +35,17 @@ class DeviceStorage:
     def __init__(self, address: int, nbytes: int, release: Callable[[], None]) -> None:
         self.address, self.nbytes, self.version, self._release = address, nbytes, 0, release
 
-    # Dying runs no Python code, since a Ctrl-C that lands inside a finaliser is thrown away.
+    # Freeing must run no Python code, since a Ctrl-C that lands inside a finaliser is discarded. So
+    # `__del__` resolves straight to `_release`, a list's built-in `append`.
     __del__ = property(operator.attrgetter("_release"))
 
 
 class Allocator:
-    def __init__(self, name: str, activate: Callable[[], None]) -> None:
+    def __init__(self, name: str, entered: Callable[[], AbstractContextManager[None]]) -> None:
         self.free_blocks: defaultdict[int, list[int]] = defaultdict(list)
         self._allocated = self.peak = self.reserved = self.peak_reserved = 0
         self._released: list[tuple[int, int]] = []  # (size, address), not yet among the free blocks
-        self._name, self._activate = name, activate
+        self._name, self._entered = name, entered
 
     @property
     def allocated(self) -> int:
@@ -52,10 +57,12 @@ class Allocator:
             self._collect()
         size = _block_size(nbytes)
         try:
-            # The lowest, so that every step gets the same addresses: some launches cache by them.
+            # Take the lowest address, so that every training step gets the same addresses. Some
+            # launches cache their set-up by address.
             address = heapq.heappop(self.free_blocks[size])
         except IndexError:
-            address = self._reserve(size)
+            with self._entered():
+                address = self._reserve(size)
         self._allocated += size
         if self._allocated > self.peak:
             self.peak = self._allocated
@@ -66,13 +73,12 @@ class Allocator:
         while self._released:
             try:
                 size, address = self._released.pop()
-            except IndexError:  # another thread took the last
+            except IndexError:  # another thread took the last entry
                 return
             self._allocated -= size
             heapq.heappush(self.free_blocks[size], address)
 
     def _reserve(self, size: int) -> int:
-        self._activate()
         result = cu.cuMemAlloc(size)
         if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             self.empty_cache()
@@ -89,8 +95,8 @@ class Allocator:
 
     def empty_cache(self) -> None:
         self._collect()
-        self._activate()
         for size, blocks in list(self.free_blocks.items()):
             while blocks:
-                check(cu.cuMemFree(blocks.pop()))  # waits for the kernels that use it
+                with self._entered():
+                    check(cu.cuMemFree(blocks.pop()))  # waits for the kernels that use it
                 self.reserved -= size

@@ -9,7 +9,8 @@ from typing import Any
 
 from miniflow.runtime.cuda import tuning
 from miniflow.runtime.cuda.capture import capture, enqueue_all, time_each
-from miniflow.runtime.cuda.context import CudaContext, current
+from miniflow.runtime.cuda.context import CudaContext
+from miniflow.runtime.cuda.driver import cu
 from miniflow.runtime.cuda.steps import CudaStep, Enqueue
 from miniflow.runtime.host import HostStep, replayer_in_parts
 from miniflow.runtime.plan import Arguments, BoundPlan, Step
@@ -19,19 +20,24 @@ class CudaBackend(CudaContext):
     def _prepare(self, steps: Iterable[Any]) -> dict[Step, Enqueue]:
         steps = dict.fromkeys(steps)
         self.load(step.kernel for step in steps if isinstance(step, CudaStep))
-        return {
-            step: step.prepare(self) if isinstance(step, CudaStep) else _on_the_host(step)
-            for step in steps
-        }
+        with self.entered():
+            return {
+                step: step.prepare(self) if isinstance(step, CudaStep) else _on_the_host(step)
+                for step in steps
+            }
 
     def launcher(self, steps: Sequence[Step]) -> Callable[..., None]:
         prepared = list(self._prepare(steps).values())
 
         def run(*arguments: float | None) -> None:
-            if current.context is not self:
-                self.activate()
-            for enqueue in prepared:
-                enqueue(self.stream, arguments)
+            # If this GPU's context is current already, skip `entered`, which takes a microsecond.
+            if int(cu.cuCtxGetCurrent()[1] or 0) == self.address:
+                for enqueue in prepared:
+                    enqueue(self.stream, arguments)
+                return
+            with self.entered():
+                for enqueue in prepared:
+                    enqueue(self.stream, arguments)
 
         return run
 
@@ -40,11 +46,13 @@ class CudaBackend(CudaContext):
         for bound in plans:
             for step in bound.steps:
                 if isinstance(step, CudaStep):
-                    prepared[step] = step.tuned(self, bound.arguments) or prepared[step]
+                    with self.entered():
+                        prepared[step] = step.tuned(self, bound.arguments) or prepared[step]
         return prepared
 
     def quickest(self, plans: Sequence[BoundPlan]) -> list[BoundPlan]:
-        # Layers repeat, and so share their plans' steps. All kernels compile side by side.
+        # Repeated layers share their plans' steps, so each distinct pair is timed only once.
+        # Loading all the kernels in one call compiles them in parallel.
         races = {x.steps[0]: (x, x.rival) for x in plans if x.rival}
         everything = [*plans, *(rival for _, rival in races.values())]
         self.load(step.kernel for x in everything for step in x.steps if isinstance(step, CudaStep))
@@ -83,7 +91,8 @@ class CudaBackend(CudaContext):
         for enqueue in work:
             self.synchronize()
             start = time.perf_counter()
-            enqueue(self.stream)
+            with self.entered():
+                enqueue(self.stream)
             self.synchronize()
             times.append(time.perf_counter() - start)
         return times

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 def capture(context: CudaContext, record: Callable[[int], None]) -> Callable[[], None]:
-    """A function that repeats what `record(stream)` enqueues.
+    """Capture what `record(stream)` enqueues as a graph, and return a function that replays it.
 
     The stream is a private one, so that other threads' launches stay out of the graph.
     """
-    with _stream(context) as stream:
+    with context.entered(), _stream(context) as stream, context.capturing():
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         check(cu.cuStreamBeginCapture(stream, relaxed))
         try:
@@ -29,12 +29,11 @@ def capture(context: CudaContext, record: Callable[[int], None]) -> Callable[[],
         finally:
             captured = cu.cuStreamEndCapture(stream)
     graph = check(captured)
-    executable = check(cu.cuGraphInstantiate(graph, 0))
-    check(cu.cuGraphDestroy(graph))
+    executable = context.call(cu.cuGraphInstantiate, graph, 0)
+    context.call(cu.cuGraphDestroy, graph)
 
     def replay() -> None:
-        context.activate()
-        check(cu.cuGraphLaunch(executable, context.stream))
+        context.call(cu.cuGraphLaunch, executable, context.stream)
 
     weakref.finalize(replay, cu.cuGraphExecDestroy, executable)
     return replay
@@ -46,9 +45,9 @@ def enqueue_all(
     prepared: Mapping[Step, Enqueue],
     main: int,
 ) -> None:
-    """Enqueue in order, with the plans that may overlap on a second stream.
+    """Enqueue the plans in order, putting those that may overlap on a second stream.
 
-    A kernel may start early only behind a step of its own stream.
+    A kernel may start early only if it directly follows a step of its own stream.
     """
     with _stream(context) as side, _events(2 * len(plans)) as unused:
 
@@ -81,7 +80,8 @@ def enqueue_all(
         finally:
             context.side_streams.remove(side)
             context.early_streams.discard(main)
-        for event in joins.values():  # a step that no graph can hold comes before their readers
+        # Join what is left. Its readers lie beyond a step that no graph can capture.
+        for event in joins.values():
             check(cu.cuStreamWaitEvent(main, event, 0))
 
 
@@ -90,7 +90,7 @@ def time_each(context: CudaContext, work: Sequence[Callable[[int], None]]) -> li
 
     All go in one graph, so that the time which the host takes to launch them does not count.
     """
-    with _events(len(work) + 1) as events:
+    with context.entered(), _events(len(work) + 1) as events:
 
         def record(stream: int) -> None:
             visible = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL

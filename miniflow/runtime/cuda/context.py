@@ -2,101 +2,137 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from miniflow.runtime.cuda.allocator import Allocator
 from miniflow.runtime.cuda.driver import check, cu
+from miniflow.runtime.cuda.gpus import acting_as, real_gpu, usable_ordinals
 from miniflow.runtime.cuda.kernel import Kernel
-from miniflow.runtime.cuda.nvrtc import WAITS, compile_kernel
+from miniflow.runtime.cuda.nvrtc import WAITS, compile_kernel, target_for
 from miniflow.runtime.faults import reported_error
-from miniflow.runtime.plan import Gpu
-
-
-class _Current(threading.local):
-    context: CudaContext | None = None
-
-
-current = _Current()
 
 
 class CudaContext:
     def __init__(self, index: int) -> None:
-        self.handle = check(cu.cuDeviceGet(index))
+        self.ordinal = usable_ordinals()[index]
+        self.handle = check(cu.cuDeviceGet(self.ordinal))
         self.name = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
-        major, minor, multiprocessors, shared_bytes = (
-            check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), self.handle))
-            for name in (
-                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
-                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
-                "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
-                "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
-            )
-        )
-        if major < 8:
-            raise RuntimeError(f"{self.name} has compute capability {major}.{minor}; 8.0 is needed")
-        self.gpu = Gpu(10 * major + minor, multiprocessors, shared_bytes)
+        self.gpu = acting_as(real := real_gpu(self.ordinal))
+        self.target = target_for(self.gpu.capability, as_ptx=self.gpu != real)
         self._context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
-        self.activate()
-        self.stream = self.new_stream()
-        self.side_streams: set[int] = set()  # whose work may run at the same time as `stream`'s
-        self.early_streams: set[int] = set()  # whose next kernel may start early, if it waits
+        self.address = int(self._context)
+        self.side_streams: set[int] = set()  # streams whose work may overlap that of `stream`
+        # The streams whose next kernel may start early, if it is one of the `waiting_kernels`,
+        # which wait for their predecessor in `enter_kernel`.
+        self.early_streams: set[int] = set()
         self.waiting_kernels: set[Kernel] = set()
-        self.allocator = Allocator(f"cuda:{index}", self.activate)
+        self.allocator = Allocator(f"cuda:{index}", self.entered)
         self.allocate = self.allocator.allocate
         self._functions: dict[Kernel, Any] = {}
-        self.error_word = int(check(cu.cuMemAlloc(32)))  # and then the task counters
-        check(cu.cuMemsetD8Async(self.error_word, 0, 32, self.stream))
+        self._capture_lock = threading.RLock()
+        self._after_capture: list[Any] | None = None
+        with self.entered():
+            self.stream = self.new_stream()
+            # 16 bytes, followed by the task counters
+            self.error_word = int(check(cu.cuMemAlloc(32)))
+            check(cu.cuMemsetD8Async(self.error_word, 0, 32, self.stream))
 
-    def activate(self) -> None:
-        """Make this GPU the one that the calling thread's driver calls go to."""
-        if current.context is not self:
-            check(cu.cuCtxSetCurrent(self._context))
-            current.context = self
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Send this thread's driver calls to this GPU, then restore another library's context."""
+        current = int(check(cu.cuCtxGetCurrent()))
+        is_another = current not in (0, self.address)
+        if current != self.address:
+            check((cu.cuCtxPushCurrent if is_another else cu.cuCtxSetCurrent)(self._context))
+        try:
+            yield
+        finally:
+            if is_another:
+                cu.cuCtxPopCurrent()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a driver function in this GPU's context, and return its checked result."""
+        with self.entered():
+            return check(function(*arguments))
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        kept: list[Any] = []
+        with self._capture_lock:
+            self._after_capture = kept
+            try:
+                yield
+            finally:
+                self._after_capture = None
+                if kept:
+                    check(cu.cuCtxSynchronize())
+
+    def wait_for_all_streams(self, kept: object = None) -> None:
+        """Wait for all work on this GPU, including that of other libraries.
+
+        Such a wait would ruin a graph capture, so it takes place after any capture in progress. A
+        finaliser may call this in the middle of its own thread's capture. The wait is then
+        deferred, and `kept` stays alive until it is over.
+        """
+        with self._capture_lock:
+            if self._after_capture is None:
+                self.call(cu.cuCtxSynchronize)
+            else:
+                self._after_capture.append(kept)
 
     def uuid(self) -> bytes:
-        """Tells this GPU from all others, whatever number a process knows it by."""
+        """An identifier of this GPU that is the same in every process, unlike its index."""
         return bytes(check(cu.cuDeviceGetUuid(self.handle)).bytes)
 
     def new_stream(self) -> int:
-        return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        return int(self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def task_counter(self, stream: int) -> int:
-        """The address of a 32-bit zero, which a kernel on `stream` counts with and resets."""
+        """The address of a zeroed 32-bit counter, which a kernel on `stream` uses and resets."""
         return self.error_word + 16 + 4 * (stream in self.side_streams)
 
     def synchronize(self) -> None:
-        self.activate()
         error = (ctypes.c_int64 * 2)()
-        check(cu.cuMemcpyDtoHAsync(ctypes.addressof(error), self.error_word, 16, self.stream))
-        check(cu.cuStreamSynchronize(self.stream))
+        with self.entered():
+            check(cu.cuMemcpyDtoHAsync(ctypes.addressof(error), self.error_word, 16, self.stream))
+            check(cu.cuStreamSynchronize(self.stream))
         if error[0]:
-            check(cu.cuMemsetD8Async(self.error_word, 0, 16, self.stream))
+            self.call(cu.cuMemsetD8Async, self.error_word, 0, 16, self.stream)
             raise reported_error(*error)
 
     def load(self, kernels: Iterable[Kernel | None]) -> None:
-        """Compile, side by side, the kernels that are not loaded yet."""
-        self.activate()
+        """Compile, in parallel, the kernels that are not loaded yet, and load them."""
         missing = list({kernel for kernel in kernels if kernel and kernel not in self._functions})
-        if not missing:
-            return
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            binaries = pool.map(lambda kernel: compile_kernel(kernel, self.gpu.capability), missing)
-            for kernel, binary in zip(missing, binaries):
-                module = check(cu.cuModuleLoadData(binary.cubin))
-                self._functions[kernel] = check(cu.cuModuleGetFunction(module, binary.symbol))
-                if binary.entry == WAITS:
-                    self.waiting_kernels.add(kernel)
+        compile_one = functools.partial(compile_kernel, target=self.target)
+        if len(missing) > 1:
+            # Unlike an executor, a pool still takes work once the main thread has returned.
+            with ThreadPool(min(len(missing), os.cpu_count() or 1)) as pool:
+                binaries = pool.map(compile_one, missing, chunksize=1)
+        else:
+            binaries = list(map(compile_one, missing))
+        for kernel, binary in zip(missing, binaries):
+            module = self.call(cu.cuModuleLoadData, binary.image)
+            self._functions[kernel] = self.call(cu.cuModuleGetFunction, module, binary.symbol)
+            if binary.entry == WAITS:
+                self.waiting_kernels.add(kernel)
 
     def function(self, kernel: Kernel, shared_bytes: int = 0) -> Any:
         """A kernel's handle, allowed at least `shared_bytes` of dynamic shared memory."""
         self.load([kernel])
-        function = self._functions[kernel]
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        if shared_bytes and shared_bytes > check(cu.cuFuncGetAttribute(limit, function)):
-            check(cu.cuFuncSetAttribute(function, limit, shared_bytes))
+        function, attribute = self._functions[kernel], cu.CUfunction_attribute
+        if shared_bytes:
+            fixed = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+            limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            needed = shared_bytes + self.call(cu.cuFuncGetAttribute, fixed, function)
+            if needed > self.gpu.shared_bytes:
+                raise RuntimeError(f"this GPU has too little shared memory for {kernel.name}")
+            if shared_bytes > self.call(cu.cuFuncGetAttribute, limit, function):
+                self.call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         return function

@@ -1,7 +1,7 @@
 """Matrix products through cuBLASLt.
 
-It thinks in columns, where a row-major matrix looks transposed. So c = a b is asked of it as
-c' = b' a', with the operands swapped.
+cuBLASLt is column-major, so a row-major matrix looks transposed to it. The product c = a b is
+therefore requested as c^T = b^T a^T, with the operands swapped.
 """
 
 from __future__ import annotations
@@ -24,15 +24,18 @@ if TYPE_CHECKING:
     from miniflow.runtime.cuda.context import CudaContext
     from miniflow.runtime.plan import Arguments
 
-WORKSPACE_BYTES = 16 << 20  # for each of two streams
+WORKSPACE_BYTES = 16 << 20  # the size of each workspace
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _CHOICES = 8  # algorithms to try, when a graph is tuned
 _COMPUTE_32F, _COMPUTE_64F = 68, 70
 _REDUCE_IN_COMPUTE_TYPE = 2  # split sums stay in float32, and use no atomics
+_launching = (
+    threading.Lock()
+)  # threads share the workspace, and a descriptor holds a bias's address
 
 
 def leading_dimension(stack: Meta) -> tuple[bool, int] | None:
-    """Whether the matrices are column-major, and their pitch; None if they are neither way."""
+    """Whether the matrices are column-major, and their pitch. None if neither axis is dense."""
     (_, rows, columns), (_, row_step, column_step) = stack.shape, stack.strides
     if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
         return False, max(row_step, columns)
@@ -90,8 +93,12 @@ def _library(context: CudaContext) -> tuple[Any, int]:
 
 
 @functools.cache
-def _workspace(context: CudaContext, on_the_side: bool) -> Any:
-    """Products that run one after another share theirs."""
+def _workspace(context: CudaContext, is_eager: bool, on_the_side: bool) -> Any:
+    """The workspace for one kind of stream, shared by the products that run on it in turn.
+
+    Eager products have their own, because a product may be several launches, and another thread's
+    graph may run between them.
+    """
     return context.allocate(WORKSPACE_BYTES)
 
 
@@ -101,7 +108,6 @@ class _Problem:
     def __init__(
         self, context: CudaContext, c: Meta, a: Meta, b: Meta, has_bias: bool, has_addend: bool
     ) -> None:
-        self._lock = threading.Lock()
         self._cleanup: list[tuple[Any, int]] = []
         self._context = context
         self._lt, self._handle = lt, _ = _library(context)
@@ -161,8 +167,11 @@ class _Problem:
 
     def enqueue(self, stream: int, choice: int, *addresses: Any) -> None:
         c, a, b, bias, addend = addresses
-        workspace = _workspace(self._context, stream in self._context.side_streams)
-        with self._lock:  # the bias's address is part of the shared descriptor
+        context = self._context
+        with _launching:
+            workspace = _workspace(
+                context, stream == context.stream, stream in context.side_streams
+            )
             if bias:
                 self._bias.value = bias
                 self._set_bias()

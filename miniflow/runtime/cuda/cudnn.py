@@ -1,4 +1,8 @@
-"""Convolution and its two gradients through cuDNN."""
+"""Convolution and its two gradients through cuDNN.
+
+cuDNN offers several engines (algorithms) for a problem. A step uses the first engine that cuDNN
+suggests and that meets the limits on precision, determinism and workspace. Tuning times several.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +38,13 @@ _OPERATIONS = {  # by the tensor that they write
 }
 _TENSOR_IDS = (1, 2, 3)  # of w, x and y
 _CROSS_CORRELATION = 1
-_HEURISTICS = (0, 2)  # the instant one, then the list of engines that can do nearly anything
+_HEURISTICS = (0, 2)  # cuDNN's instant heuristic, then its list of fallback engines
 _LESS_EXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD}
 _CHOICES = 10  # engines to try, when a graph is tuned
 
 
 class Problem(NamedTuple):
-    """The tensors are aligned and dense, and all have their channels first or all last."""
+    """One convolution. Its tensors are aligned and dense, and all channels-first or all -last."""
 
     result: str  # "y", or "x" or "w" for that tensor's gradient
     w: Meta
@@ -94,18 +98,18 @@ class ConvolutionStep(CudaStep):
         for position, plan in itertools.islice(engines.plans(), _CHOICES):
             run = functools.partial(_repeat, self._enqueuer(context, plan), arguments)
             with contextlib.suppress(CudnnError):  # some engines refuse only when they are launched
-                run(context.stream)  # which also loads the kernels
+                run(context.stream)  # this run also loads the kernels
                 runners[position] = run
         if not runners:
             raise CudnnError(f"cuDNN could not launch any engine for {self.problem}")
         count, times = len(runners), time_each(context, list(runners.values()) * 3)
         best = [min(times[i::count]) for i in range(count)]
-        best[0] *= 0.97  # noise must not unseat the library's own choice
+        best[0] *= 0.97  # noise in the timing must not displace cuDNN's own choice
         return list(runners)[best.index(min(best))]
 
 
 def _repeat(enqueue: Enqueue, arguments: Arguments, stream: int) -> None:
-    for _ in range(3):  # one launch may be as short as the events around it
+    for _ in range(3):  # a single launch may take no longer than the events that time it
         enqueue(stream, arguments)
 
 
@@ -187,12 +191,12 @@ class _Engines:
                 self._refusal = str(error)
 
     def plans(self, start: int = 0) -> Iterator[tuple[int, Descriptor]]:
-        """Those that can be used, likeliest first, each with its position among all."""
+        """Yield the usable execution plans, best guess first, each with its position among all."""
         for position, each in itertools.islice(enumerate(self._configurations()), start, None):
             try:
                 with self._handle.lock:
                     plan = self._plan(each)
-            except CudnnError as error:  # the heuristics also name engines that then decline
+            except CudnnError as error:  # the heuristics also suggest engines that then refuse
                 self._refusal, plan = str(error), None
             if plan:
                 yield position, plan
@@ -211,7 +215,7 @@ _engines = functools.lru_cache(maxsize=1024)(_Engines)
 
 
 def describe(problem: Problem) -> Descriptor:
-    """The operation. cuDNN sees the number of groups from the channels of w and x."""
+    """The operation's descriptor. cuDNN infers the groups from the channels of w and x."""
     exact = problem.x.dtype is dtypes.float64
     compute_type = _DATA_TYPES[dtypes.compute_type(problem.x.dtype)]
     convolution = Descriptor(

@@ -77,7 +77,7 @@ class Attribute(enum.IntEnum):
 
 
 class Note(enum.IntEnum):
-    """What an engine admits about its arithmetic."""
+    """cuDNN's numerical notes, which describe an engine's arithmetic."""
 
     TENSOR_CORE = 0
     DOWN_CONVERT_INPUTS = 1
@@ -117,7 +117,10 @@ def check(status: int) -> None:
 
 
 class Descriptor:
-    """Made from settings of (attribute, type, *values). With none, it is for cuDNN to fill."""
+    """A cuDNN descriptor, made from settings of the form (attribute, type, *values).
+
+    Without settings it is left empty, for cuDNN to fill.
+    """
 
     def __init__(self, kind: Kind, *settings: tuple[Any, ...]) -> None:
         self._cudnn, self._as_parameter_ = library(), c_void_p()
@@ -141,7 +144,7 @@ class Descriptor:
         return array[0]
 
     def notes(self) -> list[int]:
-        """Those of an engine."""
+        """The numerical notes of an engine's descriptor."""
         array = (c_int * _MOST_NOTES)()
         return array[: self._read(Attribute.ENGINE_NUMERICAL_NOTE, NUMERICAL_NOTE[0], array)]
 

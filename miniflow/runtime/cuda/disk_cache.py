@@ -8,20 +8,21 @@ from pathlib import Path
 
 
 def _digest(data: bytes) -> bytes:
-    import hashlib  # here, like tempfile below, since the two would add 4% to `import miniflow`
+    import hashlib  # here, like the imports below, since they would slow `import miniflow`
 
     return hashlib.sha256(data).digest()
 
 
 def cached_path(*key: object) -> Path:
-    """Where the disk cache keeps what `key` determines."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = os.environ.get("MINIFLOW_CACHE_DIR") or Path(home, "miniflow")
+    """The path of the cache entry for `key`."""
+    from platformdirs import user_cache_dir
+
+    folder = os.environ.get("MINIFLOW_CACHE_DIR") or user_cache_dir("miniflow", appauthor=False)
     return Path(folder, _digest(repr(key).encode()).hex())
 
 
 def read_cached(path: Path) -> bytes | None:
-    """None if the entry is missing or damaged."""
+    """The entry's data, or None if the entry is missing or damaged."""
     with contextlib.suppress(OSError):
         data = path.read_bytes()
         if _digest(data[32:]) == data[:32]:

@@ -13,7 +13,10 @@ class Kernel(NamedTuple):
 
 
 def kernel(file: str, function: str, *template_arguments: dtypes.dtype | int | str) -> Kernel:
-    """An instance of a kernel in csrc/cuda. Each is compiled apart: never key one on a length."""
+    """Name an instance of a kernel template in csrc/cuda.
+
+    Each instance is compiled separately, so never make a tensor's length a template argument.
+    """
     return Kernel(f'#include "cuda/{file}"\n', instance_name(function, *template_arguments))
 
 

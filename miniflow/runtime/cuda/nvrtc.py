@@ -17,13 +17,22 @@ WAITS = b"griddepcontrol.wait"
 
 class Binary(NamedTuple):
     symbol: bytes  # the kernel's mangled name
-    entry: bytes  # WAITS if it calls enter_kernel, and so may start before the kernel before ends
-    cubin: bytes
+    entry: bytes  # WAITS if the kernel calls enter_kernel and so may start early, or else empty
+    image: bytes  # machine code, or else PTX, which the driver compiles as it loads it
 
 
-def compile_kernel(kernel: Kernel, capability: int) -> Binary:
-    # The "a" target unlocks Hopper's own instructions, such as wgmma.
-    target = "sm_90a" if capability == 90 else f"sm_{capability}"
+def target_for(capability: int, as_ptx: bool = False) -> str:
+    """The architecture to compile for.
+
+    A GPU that NVRTC does not know gets the code of an earlier GPU of its generation, or else PTX.
+    """
+    known = max(each for each in _check(nvrtc.nvrtcGetSupportedArchs()) if each <= capability)
+    if as_ptx or known // 10 != capability // 10:
+        return f"compute_{known}"
+    return "sm_90a" if capability == 90 else f"sm_{known}"  # the "a" unlocks wgmma and the like
+
+
+def compile_kernel(kernel: Kernel, target: str) -> Binary:
     options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
     headers = {name: sources()[name] for name in sorted(_included_by(kernel.source))}
     path = cached_path(Binary._fields, kernel, headers, options, nvrtc.nvrtcVersion()[1:])
@@ -50,12 +59,12 @@ def _compile(kernel: Kernel, headers: dict[str, str], options: list[str]) -> Bin
             log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
             _check(nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(f"NVRTC could not compile {kernel.name}:\n{log[:-1].decode()}")
-        cubin = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
-        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        if cubin := bytes(_check(nvrtc.nvrtcGetCUBINSize(program))):
+            _check(nvrtc.nvrtcGetCUBIN(program, cubin))
         ptx = bytes(_check(nvrtc.nvrtcGetPTXSize(program)))
         _check(nvrtc.nvrtcGetPTX(program, ptx))
         symbol = _check(nvrtc.nvrtcGetLoweredName(program, name))
-        return Binary(symbol, WAITS * (WAITS in ptx), cubin)
+        return Binary(symbol, WAITS * (WAITS in ptx), cubin or ptx)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

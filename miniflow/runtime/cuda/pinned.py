@@ -19,10 +19,9 @@ _lock = threading.Lock()
 
 
 class _PinnedAllocator(Allocator):
-    """Locking pages is slow, so its blocks are never given back."""
+    """An allocator that never returns its blocks to the system, since locking pages is slow."""
 
     def _reserve(self, size: int) -> int:
-        self._activate()
         result = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)
         if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise OutOfMemoryError(f"out of pinned memory: asked for {size} bytes")
@@ -34,25 +33,23 @@ class _PinnedAllocator(Allocator):
 
 @functools.cache
 def _allocator(backend: Any) -> Allocator:
-    return _PinnedAllocator("pinned memory", backend.activate)
+    return _PinnedAllocator("pinned memory", backend.entered)
 
 
 def allocate(backend: Any, nbytes: int) -> Storage:
-    backend.activate()
-    _let_go()
+    _let_go(backend)
     return _allocator(backend).allocate(nbytes)
 
 
 def hold(backend: Any, storage: Storage) -> None:
     """Keep the memory from being handed out again until the stream's work so far is done."""
-    backend.activate()
-    _let_go()
-    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    check(cu.cuEventRecord(event, backend.stream))
+    _let_go(backend)
+    event = backend.call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    backend.call(cu.cuEventRecord, event, backend.stream)
     _being_read.append((event, storage))
 
 
-def _let_go() -> None:
-    with _lock:
+def _let_go(backend: Any) -> None:
+    with _lock, backend.entered():
         while _being_read and cu.cuEventQuery(_being_read[0][0])[0] == cu.CUresult.CUDA_SUCCESS:
             check(cu.cuEventDestroy(_being_read.popleft()[0]))

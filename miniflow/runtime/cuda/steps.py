@@ -27,11 +27,14 @@ class CudaStep(Step):
     kernel: Kernel | None = None
 
     def prepare(self, context: CudaContext) -> Enqueue:
-        """Do all the slow set-up. What is returned must be safe to capture in a CUDA graph."""
+        """Do all the slow set-up, and return a function that is safe to capture in a CUDA graph."""
         raise NotImplementedError
 
     def tuned(self, context: CudaContext, arguments: Arguments) -> Enqueue | None:
-        """The quickest way found by trying them, on arguments whose outputs it may overwrite."""
+        """Like `prepare`, but time the alternatives first. Returns None if there are none.
+
+        Timing runs the step on `arguments`, and so may overwrite its outputs.
+        """
         return None
 
 
@@ -51,11 +54,11 @@ class KernelStep(CudaStep):
         self.name, self.kernel, self.params = kernel.name, kernel, params
         self.grid, self.block = three_axes(grid), three_axes(block)
         self.shared_bytes, self.is_empty = shared_bytes, not all(self.grid)
-        # A large kernel that starts early only takes room from the one before it.
+        # A large kernel that starts early would only take resources from the previous kernel.
         self.starts_early = math.prod(self.grid + self.block) <= _FEW_THREADS
 
     def launcher(self, context: CudaContext) -> Callable[[int, int], None]:
-        """It takes a stream, and the address of an array that points to the kernel's arguments."""
+        """Return a function of a stream and the address of the kernel's argument pointers."""
         from miniflow.runtime.cuda.driver import check, cu
 
         function = context.function(self.kernel, self.shared_bytes)

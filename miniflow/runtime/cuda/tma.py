@@ -29,15 +29,15 @@ def can_be_read(x: Buffer) -> bool:
 
 
 def can_be_mapped(x: Buffer) -> bool:
-    """Whether it can also write x."""
+    """Whether TMA can both read and write x."""
     return can_be_read(x) and x.shape[-1] % 8 == 0
 
 
 class TensorMapStep(KernelStep):
-    """The kernel's second argument holds a tensor map for each buffer in `mapped`.
+    """Launches a kernel whose second argument holds a tensor map for each buffer in `mapped`.
 
-    Each moves the last two axes of a buffer of 16-bit elements, in swizzled boxes of 64 x 64.
-    The third argument is the stream's task counter.
+    A tensor map describes a buffer of 16-bit elements to TMA, which copies its last two axes in
+    swizzled boxes of 64 x 64. The kernel's third argument is the stream's task counter.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class TensorMapStep(KernelStep):
     def prepare(self, context: CudaContext) -> Enqueue:
         launch = self.launcher(context)
         encoded = self.params.encode(0, {ERROR_SLOT: context.error_word})
-        # A map holds an address. The allocator hands out the same few, so their maps are kept.
+        # A map contains an address. The allocator reuses a few addresses, so their maps are cached.
         encoders = [(x.slot, functools.lru_cache(256)(_encoder(x))) for x in self.mapped]
         maps_type = ctypes.c_char * (len(encoders) * _MAP_BYTES)
         pointers_type = ctypes.c_void_p * 3
@@ -70,11 +70,11 @@ class TensorMapStep(KernelStep):
 
 
 def _encoder(x: Buffer) -> Any:
-    """A function from the launch argument that x lies in to x's map."""
+    """Return a function that makes x's tensor map, given the address in x's launch argument."""
     from miniflow.runtime.cuda.driver import check, cu
 
     rank = x.meta.ndim
-    sizes = x.shape[::-1]  # the driver counts from the innermost axis, and gives that no stride
+    sizes = x.shape[::-1]  # the driver lists axes innermost first, and omits the first stride
     steps = [2 * stride if size > 1 else 16 for size, stride in zip(sizes, x.strides[::-1])]
     layout = (
         [cu.cuuint64_t(size) for size in sizes],

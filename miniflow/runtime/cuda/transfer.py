@@ -20,7 +20,7 @@ def is_pinned(address: int) -> bool:
 
 
 class TransferStep(CudaStep):
-    """Moves a dense buffer. It may wait, so no CUDA graph can hold it."""
+    """Copies a dense buffer to or from a GPU. It may wait, so no CUDA graph can capture it."""
 
     can_be_captured = False
 
@@ -33,8 +33,8 @@ class TransferStep(CudaStep):
         from miniflow.runtime.cuda.driver import check, cu
 
         target, source = self.target, self.source
-        # From pageable memory the driver takes its own copy before it returns, so the host tensor
-        # may be changed or freed at once. Pinned memory it reads later, so that must be waited for.
+        # The driver copies pageable memory before it returns, so the host tensor may be changed or
+        # freed at once. The driver reads pinned memory later, so that upload must be waited for.
         move = cu.cuMemcpyHtoDAsync if self.name == "upload" else cu.cuMemcpyDtoHAsync
 
         def enqueue(stream: int, arguments: Arguments) -> None:

@@ -15,10 +15,10 @@ Way = Callable[[int], None]  # enqueues the work on a stream
 
 
 def quickest(context: CudaContext, key: object, ways: Sequence[Way], repeats: int) -> int:
-    """The number of the quickest way. `key` says what the work is, for the cache on disk."""
+    """Return the index of the quickest way. `key` identifies the work in the disk cache."""
     from miniflow.runtime.cuda.capture import time_each
 
-    path = disk_cache.cached_path(context.name, key, len(ways))
+    path = disk_cache.cached_path(context.name, context.target, key, len(ways))
     if (known := disk_cache.read_cached(path)) is not None:
         return known[0]
 
@@ -29,6 +29,6 @@ def quickest(context: CudaContext, key: object, ways: Sequence[Way], repeats: in
     count = len(ways)
     times = time_each(context, [functools.partial(run, way) for way in ways] * 3)
     best = [min(times[count + i :: count]) for i in range(count)]  # the first round warms up
-    best[0] *= 0.97  # noise must not unseat the first choice
+    best[0] *= 0.97  # noise in the timing must not displace the first choice
     disk_cache.write_cached(path, bytes([winner := best.index(min(best))]))
     return winner

@@ -34,11 +34,16 @@ __all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"
 
 
 class DataLoader(Generic[Sample]):
-    """Each pass over it is an epoch. With `batch_size=None`, samples come one at a time.
+    """Iterates over a dataset in batches. Each pass over the loader is one epoch.
 
-    With `num_workers` above 0, that many processes load `prefetch_factor` batches ahead each, and
-    the batches keep their order, even with `in_order=False`. Where there is a GPU, `pin_memory`
-    pins their tensors.
+    With `batch_size=None`, samples come one at a time. With `num_workers` above 0, that many
+    processes each load `prefetch_factor` batches ahead, and the batches keep their order even with
+    `in_order=False`. If there is a GPU, `pin_memory` puts the batches' tensors in pinned memory.
+
+    >>> from miniflow.utils.data import DataLoader, TensorDataset
+    >>> dataset = TensorDataset(flow.zeros(5, 3), flow.arange(5))
+    >>> [labels.tolist() for inputs, labels in DataLoader(dataset, batch_size=2)]
+    [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -67,7 +72,11 @@ class DataLoader(Generic[Sample]):
         self.pin_memory_device, self.in_order = pin_memory_device, in_order
         _check_workers(num_workers, timeout, prefetch_factor)
         tuned = timeout or multiprocessing_context or prefetch_factor or persistent_workers
-        require(num_workers or not tuned, "DataLoader: the workers' options need num_workers > 0")
+        require(
+            num_workers or not tuned,
+            "DataLoader: timeout, multiprocessing_context, prefetch_factor and "
+            "persistent_workers need num_workers > 0",
+        )
         chooses_order = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
         require(chooses_order <= 1, "DataLoader: give one of shuffle, sampler and batch_sampler")
         if batch_sampler is not None:
@@ -99,7 +108,8 @@ class DataLoader(Generic[Sample]):
         self.prefetch_factor = prefetch_factor or (2 if num_workers else None)
         self.multiprocessing_context = multiprocessing_context
         self.persistent_workers = persistent_workers
-        self._idle_pools: dict[int, Pool] = {}  # by process: a forked copy starts its own
+        # Persistent workers between epochs, by process id: a forked loader needs its own workers.
+        self._idle_pools: dict[int, Pool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle_pools": {}}
@@ -113,7 +123,9 @@ class DataLoader(Generic[Sample]):
         return batch_count(len(self.dataset), self.batch_size or 1, self.drop_last)  # type: ignore[arg-type]
 
     def _batches(self, pins: bool) -> Iterator[Any]:
-        key = draw_key(self.generator)  # even without workers, so that they change no shuffle
+        # The workers' seed is drawn even without workers, so that `num_workers` does not change
+        # later shuffles.
+        key = draw_key(self.generator)
         is_batched = self.batch_sampler is not None
         requests = self.batch_sampler if is_batched else self.sampler
         if isinstance(self.dataset, IterableDataset):
@@ -129,7 +141,8 @@ class DataLoader(Generic[Sample]):
         try:
             yield from pool.epoch(requests, key, self.timeout, pins)
         except BaseException as error:
-            keep = keep and isinstance(error, GeneratorExit)  # the caller only left early
+            # GeneratorExit means that the caller left the loop early, so the workers are healthy.
+            keep = keep and isinstance(error, GeneratorExit)
             raise
         finally:
             if keep:
@@ -155,7 +168,7 @@ class _Epoch:
         return self
 
     def __next__(self) -> Any:
-        if self._has_failed:  # or a caller that catches the error would see a short epoch
+        if self._has_failed:  # otherwise a caller that catches the error would see a short epoch
             raise RuntimeError("DataLoader: this epoch ended in an error; start another")
         try:
             batch = next(self._batches)
@@ -169,7 +182,7 @@ class _Epoch:
 
 
 def _pinned(x: Any) -> Any:
-    """As in PyTorch, a batch of the user's own class may have this method too."""
+    """Pin any value that has a `pin_memory` method. As in PyTorch, a user's class may have one."""
     return x.pin_memory() if hasattr(x, "pin_memory") else x
 
 
@@ -182,7 +195,10 @@ def _check_workers(count: int, timeout: float, prefetch_factor: int | None) -> N
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
-    """Stack the samples' tensors, arrays and numbers, inside the structure that each sample has."""
+    """Combine a list of samples into one batch, by stacking their tensors, arrays and numbers.
+
+    The batch has the same structure of dicts and sequences as each sample.
+    """
     return _collate(batch, stack)
 
 
@@ -200,7 +216,8 @@ def _collate(batch: Sequence[Any], join: Callable[[list[Tensor]], Any]) -> Any:
         return join([as_tensor(sample) for sample in batch])
     if isinstance(first, int | float | np.number | np.bool_):
         return tensor(batch, dtypes.float64 if isinstance(first, float) else None)
-    if type(first) not in (dict, list, tuple):  # the user's class may look at what it is given
+    # Stack right away, because the constructor of a user's container may inspect the values.
+    if type(first) not in (dict, list, tuple):
         join = stack
     if isinstance(first, Mapping):
         return _like(first, {key: _collate([x[key] for x in batch], join) for key in first})
@@ -217,7 +234,7 @@ def _collate(batch: Sequence[Any], join: Callable[[list[Tensor]], Any]) -> Any:
 
 
 def default_convert(data: Any) -> Any:
-    """One sample, with its NumPy values as tensors."""
+    """Convert the NumPy values of one sample to tensors, without batching."""
     if isinstance(data, np.ndarray | np.number | np.bool_) and data.dtype.kind not in "OSU":
         return as_tensor(data)
     if isinstance(data, Mapping):
@@ -228,7 +245,10 @@ def default_convert(data: Any) -> Any:
 
 
 def _like(sample: Any, contents: Any) -> Any:
-    """A named tuple or a mapping keeps its type, if it can; other sequences become lists."""
+    """Put `contents` in a container like `sample`.
+
+    A named tuple or a mapping keeps its type if possible. Other sequences become lists.
+    """
     kind = type(sample)
     if hasattr(sample, "_fields"):
         return kind(*contents)

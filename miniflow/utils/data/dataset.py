@@ -27,7 +27,7 @@ Sample = TypeVar("Sample", covariant=True)
 
 
 class Dataset(Generic[Sample]):
-    """Samples by index: write `__getitem__`, and for most samplers `__len__`."""
+    """The base class of indexed datasets. Define `__getitem__`; most samplers need `__len__`."""
 
     def __getitem__(self, index: Any) -> Sample:
         raise NotImplementedError(f"{type(self).__name__} does not define __getitem__")
@@ -37,7 +37,7 @@ class Dataset(Generic[Sample]):
 
 
 class IterableDataset(Dataset[Sample]):
-    """A stream of samples: write `__iter__`."""
+    """The base class of datasets that are a stream of samples. Define `__iter__`."""
 
     def __iter__(self) -> Iterator[Sample]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__")
@@ -47,7 +47,7 @@ class IterableDataset(Dataset[Sample]):
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
-    """Sample i is row i of each tensor."""
+    """A dataset over tensors of equal length. Sample i is a tuple with row i of each tensor."""
 
     def __init__(self, *tensors: Tensor) -> None:
         lengths = [len(x) for x in tensors]
@@ -62,7 +62,7 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
 
 
 class Subset(Dataset[Sample]):
-    """The samples of a dataset at some indices."""
+    """The samples of a dataset at the given indices."""
 
     def __init__(self, dataset: Dataset[Sample], indices: Sequence[int]) -> None:
         self.dataset, self.indices = dataset, indices
@@ -77,13 +77,13 @@ class Subset(Dataset[Sample]):
 
 
 class ConcatDataset(Dataset[Sample]):
-    """Datasets end to end."""
+    """Several indexed datasets, joined end to end as one dataset."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
         require(self.datasets, "ConcatDataset: expected at least one dataset, got none")
         has_stream = any(isinstance(dataset, IterableDataset) for dataset in self.datasets)
-        require(not has_stream, "ConcatDataset: an IterableDataset needs a ChainDataset")
+        require(not has_stream, "ConcatDataset: cannot index an IterableDataset; use ChainDataset")
         self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
 
     def __getitem__(self, index: int) -> Sample:
@@ -98,7 +98,7 @@ class ConcatDataset(Dataset[Sample]):
 
 
 class ChainDataset(IterableDataset[Any]):
-    """Streams, one after another."""
+    """Several iterable datasets, read one after another as one stream."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = list(datasets)
@@ -113,7 +113,10 @@ class ChainDataset(IterableDataset[Any]):
 def random_split(
     dataset: Any, lengths: Sequence[float], generator: Generator | None = None
 ) -> list[Subset[Any]]:
-    """Subsets that share no sample. `lengths` are counts, or fractions that add up to 1."""
+    """Split a dataset into random disjoint subsets.
+
+    `lengths` are either numbers of samples, or fractions that add up to 1.
+    """
     total, are_fractions = len(dataset), math.isclose(sum(lengths), 1)
     counts = [math.floor(length * total if are_fractions else length) for length in lengths]
     for i in range(total - sum(counts) if are_fractions else 0):

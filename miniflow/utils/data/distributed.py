@@ -1,4 +1,4 @@
-"""Deals a dataset out to the ranks."""
+"""Divides a dataset among the ranks of a distributed run."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ __all__ = ["DistributedSampler"]
 
 
 class DistributedSampler(Sampler[int]):
-    """This rank's share of the indices. Call `set_epoch` before each epoch for a new shuffle.
+    """Yields this rank's share of the indices. Call `set_epoch` before each epoch to reshuffle.
 
-    The shares are equally long: the first few indices come twice, or with `drop_last` the last few
-    are left out.
+    Every rank gets the same number of indices. To make the shares equal, the first few indices are
+    repeated or, with `drop_last`, the last few are left out.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class DistributedSampler(Sampler[int]):
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Set the epoch number, which is added to `seed` so that each epoch has a new shuffle."""
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:

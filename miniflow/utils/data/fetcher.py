@@ -10,6 +10,8 @@ from miniflow.utils.data.sampler import in_batches
 
 
 class Fetcher(NamedTuple):
+    """Reads samples from a dataset and collates them into batches."""
+
     dataset: Any
     collate: Callable[[Any], Any]
     is_batched: bool
@@ -17,8 +19,9 @@ class Fetcher(NamedTuple):
     drop_last: bool
 
     def batches(self, requests: Iterable[Any]) -> Iterator[Any]:
-        """One for each request: an index, a list of them, or None for an IterableDataset."""
-        # In a generator, a stray StopIteration from the user's code is an error, not a short epoch.
+        """Yield a batch for each request: an index, a list of indices, or None for a stream."""
+        # This method is a generator on purpose: a stray StopIteration from the user's code then
+        # becomes an error, instead of silently ending the epoch.
         if isinstance(self.dataset, IterableDataset):
             size = self.batch_size
             stream = in_batches(self.dataset, size, self.drop_last) if size else self.dataset
@@ -36,6 +39,8 @@ class Fetcher(NamedTuple):
 
 
 class WorkerInfo(NamedTuple):
+    """What `get_worker_info` returns inside a DataLoader's worker process."""
+
     id: int
     num_workers: int
     seed: int  # of this worker in this epoch
@@ -46,5 +51,5 @@ this_worker: WorkerInfo | None = None
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """Which of a DataLoader's workers this process is. None in the main process."""
+    """The `id`, `num_workers`, `seed` and `dataset` of this worker, or None in the main process."""
     return this_worker

@@ -1,4 +1,7 @@
-"""The main process's side of the workers. They take turns, which fixes the order of batches."""
+"""Manages a DataLoader's workers from the main process.
+
+The workers are asked for batches in turn, which fixes the order of the batches.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,17 @@ import signal
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from multiprocessing.reduction import send_handle
 from typing import Any
 
 from miniflow.utils.data.shared import new_memory, unpack
 from miniflow.utils.data.worker import GRACE, Failure, Job, Request, serve
 
+_SIGKILL = 9  # Windows lacks the name
 _PULSE = 0.5  # seconds between checks that a silent worker is alive
 
 
 class Pool:
-    """Worker processes, which last until `stop()` or until nothing refers to this."""
+    """Worker processes, which run until `stop()` or until the pool is garbage-collected."""
 
     def __init__(self, job: Job, context: Any) -> None:
         if context is None or isinstance(context, str):
@@ -34,6 +37,7 @@ class Pool:
             self.workers.append(_Worker(job, worker_id, context))
 
     def epoch(self, requests: Iterable[Any], key: int, timeout: float, pins: bool) -> Iterator[Any]:
+        """Yield the batches of one epoch, while each worker loads `prefetch` batches ahead."""
         for worker in self.workers:
             worker.begin_epoch(key, timeout)
         remaining = iter(requests)
@@ -53,7 +57,7 @@ class Pool:
                 raise answer.error
             if answer is not None:
                 batch = unpack(answer, memory, pins)
-                ask(worker)  # only now is its memory free again
+                ask(worker)  # the worker's shared memory is free only after unpacking
                 yield batch
 
 
@@ -65,33 +69,39 @@ class _Worker:
         self.memories: list[int] = []
         self.connection, theirs = context.Pipe()
         _ours.add(self)
-        self.process = context.Process(target=serve, args=(job, worker_id, theirs), daemon=True)
-        with theirs:
-            self.process.start()
-        self.memories = [new_memory() for _ in range(job.prefetch)]
-        with contextlib.suppress(ConnectionError):  # `answer` reports a death
-            for memory in self.memories:
-                send_handle(self.connection, memory, self.process.pid)
+        memories = [new_memory() for _ in range(job.prefetch)]
+        arguments = job, worker_id, theirs, memories
+        self.process = context.Process(target=serve, args=arguments, daemon=True)
+        try:
+            with theirs:
+                self.process.start()
+        except BaseException:  # such as a dataset that cannot be pickled
+            for memory in memories:
+                os.close(memory)
+            raise
+        # Stored after the start, because a forked worker closes every descriptor in this list.
+        self.memories += memories
 
     def begin_epoch(self, key: int, timeout: float) -> None:
-        while self.answered < self.asked:  # the last epoch was left early
+        while self.answered < self.asked:  # discard the batches of an epoch that was left early
             self.answer(timeout)
         self.epoch_key = key
 
     def ask(self, indices: Any) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):  # `answer` reports a dead worker
             self.connection.send(Request(indices, self.asked % len(self.memories), self.epoch_key))
         self.asked, self.epoch_key = self.asked + 1, None
 
     def answer(self, timeout: float) -> tuple[Any, int]:
-        """The answer to the oldest open request, and the memory that goes with it."""
+        """The answer to the oldest pending request, and the shared memory with its tensors."""
         deadline = time.monotonic() + (timeout or math.inf)
-        while not self.connection.poll(min(_PULSE, timeout or _PULSE)):
-            if not self.process.is_alive():  # a child of its own holds the connection open
-                raise self._death()
-            if time.monotonic() >= deadline:
-                raise RuntimeError(f"{self.name} timed out after {timeout} seconds")
         try:
+            while not self.connection.poll(min(_PULSE, timeout or _PULSE)):
+                # A dead worker's own child process can hold the connection open, so check directly.
+                if not self.process.is_alive():
+                    raise self._death()
+                if time.monotonic() >= deadline:
+                    raise RuntimeError(f"{self.name} timed out after {timeout} seconds")
             message = self.connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
@@ -103,7 +113,7 @@ class _Worker:
         self.process.join(GRACE)
         code = self.process.exitcode or 0
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-        hint = "; it may have run out of memory" if code == -signal.SIGKILL else ""
+        hint = "; it may have run out of memory" if code == -_SIGKILL else ""
         return RuntimeError(f"{self.name} (pid {self.process.pid}) died with {how}{hint}")
 
     def hang_up(self) -> None:
@@ -125,10 +135,15 @@ def _stop(workers: list[_Worker], owner: int) -> None:
 
 
 def _hang_up_in_child() -> None:
-    """A worker learns of its parent's end from the connection, so no one else may hold that."""
+    """After a fork, close the child's copies of the connections to the workers.
+
+    A worker detects its parent's exit when the connection closes, so no other process may keep the
+    parent's end open.
+    """
     for worker in _ours:
         worker.hang_up()
 
 
 _ours: weakref.WeakSet[_Worker] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_hang_up_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_hang_up_in_child)

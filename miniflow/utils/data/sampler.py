@@ -1,4 +1,4 @@
-"""Orders in which to visit a dataset. Each yields its indices as they are asked for."""
+"""Samplers, which choose the order in which to visit a dataset. They yield indices lazily."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def check_count(owner: str, name: str, value: Any) -> None:
 
 
 def _for_one_epoch(generator: Generator | None) -> Generator:
-    """A stream of its own, so that the order does not depend on what training draws meanwhile."""
+    """A separate generator, so that random draws during training do not affect the order."""
     return Generator().manual_seed(draw_key(generator))
 
 
@@ -55,14 +55,14 @@ def batch_count(items: int, size: int, drop_last: bool) -> int:
 
 
 class Sampler(Generic[Index]):
-    """Write `__iter__`, and `__len__` if the DataLoader is to have one."""
+    """The base class of samplers. Define `__iter__`, and `__len__` if `len(loader)` should work."""
 
     def __iter__(self) -> Iterator[Index]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__")
 
 
 class SequentialSampler(Sampler[int]):
-    """Every index, in order."""
+    """Yields every index of the dataset, in order."""
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -75,7 +75,7 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """A new shuffle for each epoch, or independent draws with `replacement`."""
+    """Yields the indices in a new random order each epoch, or draws them with `replacement`."""
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class RandomSampler(Sampler[int]):
 
     @property
     def num_samples(self) -> int:
+        """The number of indices in an epoch, which by default is the length of the dataset."""
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
@@ -109,7 +110,7 @@ class RandomSampler(Sampler[int]):
 
 
 class SubsetRandomSampler(Sampler[int]):
-    """The given indices, shuffled."""
+    """Yields the given indices, in a new random order each epoch."""
 
     def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
         self.indices, self.generator = indices, generator
@@ -151,7 +152,7 @@ class WeightedRandomSampler(Sampler[int]):
 
 
 class BatchSampler(Sampler[list[int]]):
-    """Another sampler's indices, in lists of `batch_size`."""
+    """Groups the indices of another sampler into lists of `batch_size`."""
 
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
         check_count("BatchSampler", "batch_size", batch_size)

@@ -1,4 +1,4 @@
-"""The life of a worker process. It answers each request with a Parcel, a Failure or None."""
+"""The main loop of a DataLoader worker. It answers a request with a Parcel, a Failure or None."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,13 +45,13 @@ class Failure(NamedTuple):
     error: Exception
 
 
-def serve(job: Job, worker_id: int, connection: Connection) -> None:
-    gc.freeze()  # what was inherited is the parent's to finalize
+def serve(job: Job, worker_id: int, connection: Connection, memories: list[int]) -> None:
+    """Answer requests for batches until the parent closes the connection."""
+    gc.freeze()  # the parent, and not this process, must finalize the inherited objects
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     thread.modes, devices.defaults.stack = Modes(), [None]
     set_num_threads(1)
-    memories = [recv_handle(connection) for _ in range(job.prefetch)]
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
 
@@ -62,7 +61,7 @@ def serve(job: Job, worker_id: int, connection: Connection) -> None:
 
     init = job.init
     while message := requests.get():
-        answer: Any = None  # an IterableDataset has run out
+        answer: Any = None  # stays None if an IterableDataset has run out
         try:
             request: Request = pickle.loads(message)
             if request.epoch_key is not None:
@@ -76,12 +75,16 @@ def serve(job: Job, worker_id: int, connection: Connection) -> None:
                 break
         except Exception as error:
             answer = Failure(_portable(error, worker_id))
-        with contextlib.suppress(ConnectionError):  # the parent has gone, and we are about to
+        # the parent has exited, and this worker will too
+        with contextlib.suppress(ConnectionError):
             connection.send(answer)
 
 
 def _listen(connection: Connection, requests: queue.SimpleQueue[bytes]) -> None:
-    """Always reads, so that the two sides never both wait to send. Ends us if the parent ends."""
+    """Read requests on a separate thread, and end the process when the connection closes.
+
+    Because the worker is always reading, the parent and the worker can never both block on a send.
+    """
     with contextlib.suppress(EOFError, OSError):
         while True:
             requests.put(connection.recv_bytes())
@@ -95,14 +98,15 @@ def _begin_epoch(job: Job, worker_id: int, key: int) -> None:
     seed = int(mixed[0]) >> 1
     manual_seed(seed)
     random.seed(seed)
-    np.random.seed(mixed[1:].view(np.uint32))  # Python's algorithm, so it needs another seed
+    # NumPy uses the same algorithm as `random`, so it needs a different seed.
+    np.random.seed(mixed[1:].view(np.uint32))
     fetching.this_worker = fetching.WorkerInfo(
         worker_id, job.num_workers, seed, job.fetcher.dataset
     )
 
 
 def _portable(error: Exception, worker_id: int) -> Exception:
-    """The error in a form that survives pickling, which drops tracebacks."""
+    """A picklable version of the error. Pickling drops tracebacks, so a note holds the text."""
     story = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
