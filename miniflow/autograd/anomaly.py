@@ -20,8 +20,9 @@ __all__ = ["detect_anomaly", "is_anomaly_enabled", "set_detect_anomaly"]
 class set_detect_anomaly(contextlib.ContextDecorator):
     """Turn anomaly mode on or off for this thread: at once when called, or for a block.
 
-    In forward an op raises if it makes a NaN out of operands that hold none. In backward any NaN
-    raises, and the error names the line that ran the op in forward. Every op waits for the device.
+    In anomaly mode, a forward op raises an error if it makes a NaN from operands without NaNs. In
+    backward any NaN raises, and the error names the line that ran the forward op. The checks make
+    every op wait for the device.
     """
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
@@ -40,7 +41,7 @@ class set_detect_anomaly(contextlib.ContextDecorator):
 
 
 class detect_anomaly(contextlib.ContextDecorator):
-    """Anomaly mode for a block or a function. See `set_detect_anomaly`."""
+    """Raise an error at the first NaN in a block or a function. See `set_detect_anomaly`."""
 
     def __init__(self, check_nan: bool = True) -> None:
         self._mode = check_nan
@@ -59,7 +60,7 @@ def is_anomaly_enabled() -> bool:
 
 
 def _switch(mode: bool) -> bool:
-    """Returns the mode before."""
+    """Turn anomaly mode on or off, and return whether it was on before."""
     before = is_anomaly_enabled()
     others = tuple(observer for observer in thread.modes.observers if observer is not _inspect)
     thread.modes.observers = (*others, _inspect) if mode else others

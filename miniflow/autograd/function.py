@@ -21,7 +21,10 @@ __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
 
 class FunctionCtx:
-    """Passes things from a Function's forward to its backward. It takes any attribute."""
+    """The `ctx` that carries values from a Function's forward to its backward.
+
+    Save tensors with `save_for_backward`, and set any other value as an attribute.
+    """
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -31,18 +34,20 @@ class FunctionCtx:
         self._materializes = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        """Keep tensors for `saved_tensors`. Backward raises if one has changed since."""
+        """Keep tensors for `saved_tensors`. Backward raises if any was modified in place since."""
         for x in tensors:
             if not (x is None or isinstance(x, Tensor)):
-                raise TypeError(f"save_for_backward: expected tensors, got {type_name(x)}")
+                got = f"got {type_name(x)}; keep other values as attributes, as in ctx.k = k"
+                raise TypeError(f"save_for_backward: expected tensors, {got}")
         self._saved = tensors
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        """The tensors that forward passed to `save_for_backward`, in the same order."""
         return tuple(self._saved)
 
     def mark_dirty(self, *tensors: Tensor) -> None:
-        """Name the inputs that forward changed in place. It must return them too."""
+        """Name the inputs that forward changed in place. Forward must also return them."""
         self._dirty = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
@@ -55,10 +60,24 @@ class FunctionCtx:
 
 
 class Function:
-    """Subclass it with the static methods `forward` and `backward`, and call `apply`.
+    """The base class of ops whose forward and backward you write in Python.
 
-    Either `forward(ctx, *args)`, or `forward(*args)` with `setup_context(ctx, inputs, output)`.
-    `backward(ctx, *output gradients)` returns a gradient, or None, for each argument.
+    A subclass defines two static methods, and is run by calling `apply`. `forward(ctx, *args)`
+    computes the outputs. `backward(ctx, *grads)` receives one gradient per output, and returns a
+    gradient or None for each argument. Alternatively, `forward(*args)` takes no `ctx`, and a third
+    method, `setup_context(ctx, inputs, output)`, saves what backward needs.
+
+    >>> class RoundStraightThrough(flow.autograd.Function):
+    ...     @staticmethod
+    ...     def forward(ctx, x):
+    ...         return x.round()
+    ...     @staticmethod
+    ...     def backward(ctx, grad):
+    ...         return grad  # the true gradient is zero almost everywhere
+    >>> x = flow.tensor([0.4, 1.7], requires_grad=True)
+    >>> RoundStraightThrough.apply(x).sum().backward()
+    >>> x.grad
+    tensor([1., 1.])
     """
 
     forward: Callable[..., Any]
@@ -66,10 +85,11 @@ class Function:
     setup_context: Callable[..., None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise RuntimeError(f"call {type(self).__name__}.apply(...), and not an instance")
+        raise RuntimeError(f"call {type(self).__name__}.apply(...) on the class, not an instance")
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward`, and record the call so that the backward pass calls `backward`."""
         takes_ctx = not hasattr(cls, "setup_context")
         if kwargs or not takes_ctx:
             bound = inspect.signature(cls.forward).bind(*[None] * takes_ctx, *args, **kwargs)
@@ -92,7 +112,7 @@ class Function:
 
 
 class UserFunction(OpExpr):
-    """One call of a Function, as autograd sees it. It never launches.
+    """The op that stands for one call of a Function on the tape. It launches no kernel.
 
     Its operands are the arguments, then the saved tensors that are neither argument nor result.
     """
@@ -103,7 +123,7 @@ class UserFunction(OpExpr):
     results: tuple[Meta | None, ...]
     saved_inputs: Shape
     saved_outputs: Shape
-    saved_order: tuple[int | None, ...]  # of `saved_tensors`, among the operands and then outputs
+    saved_order: tuple[int | None, ...]  # each saved tensor's index in [*operands, *outputs]
     runs_user_code = True
 
     def infer(self, *operands: Meta | None) -> tuple[Meta | None, ...]:
@@ -122,7 +142,7 @@ class UserFunction(OpExpr):
         try:
             results = self.function.backward(self.ctx, *grads)
         finally:
-            self.ctx._saved = ()  # the node holds them, until backward frees it
+            self.ctx._saved = ()  # only the node keeps them, so that backward can free them
         results = results if isinstance(results, tuple | list) else (results,)
         self._check(results, ctx.metas[: len(self.ctx.needs_input_grad)])
         return results
@@ -130,7 +150,10 @@ class UserFunction(OpExpr):
     def _check(self, grads: Sequence[Any], arguments: Sequence[Meta | None]) -> None:
         name, count = f"{self.name}.backward", len(arguments)
         if len(grads) < count or any(grad is not None for grad in grads[count:]):
-            raise RuntimeError(f"{name} must return {count} gradients, got {len(grads)}")
+            raise RuntimeError(
+                f"{name} must return {count} gradients, got {len(grads)}: return one for each "
+                "argument of forward, with None for an argument that has no gradient"
+            )
         for position, (grad, meta) in enumerate(zip(grads, arguments)):
             if grad is None:
                 continue
@@ -142,11 +165,13 @@ class UserFunction(OpExpr):
             fits = grad.ndim >= meta.ndim and all(size in (1, given) for size, given in pairs)
             if self.ctx.needs_input_grad[position] and not fits:
                 shapes = f"shaped {tuple(meta.shape)}, got {tuple(grad.shape)}"
-                raise RuntimeError(f"{name} must return a gradient {position} {shapes}")
+                raise RuntimeError(
+                    f"{name} must return for argument {position} a gradient {shapes}"
+                )
 
 
 def _with_history(x: Tensor | None, edge: Any) -> Tensor | None:
-    """A saved input, which a backward may itself differentiate by."""
+    """Give a saved input its history back, since the user's backward may run autograd on it."""
     if x is None or edge is None:
         return x
     if isinstance(edge[0], Tensor):
@@ -168,7 +193,8 @@ def _record(
 ) -> list[Any]:
     """Put a finished forward on the tape, and return its results with their history."""
     if any(None in (_position(x, args), _position(x, results)) for x in ctx._dirty):
-        raise RuntimeError(f"{function.__name__}: a dirty tensor must be an input, and be returned")
+        rule = "a tensor given to mark_dirty must be an argument of forward, and be returned"
+        raise RuntimeError(f"{function.__name__}: {rule}")
     known = [*args, *results]
     extras = [x for x in ctx._saved if x is not None and _position(x, known) is None]
     operands = [*args, *extras]
@@ -193,10 +219,10 @@ def _record(
     node.record(operands, outputs)
     for i, y in enumerate(results):
         if _position(y, ctx._dirty) is not None:
-            outputs[i] = y.copy_(outputs[i])  # the same values, and the new history
+            outputs[i] = y.copy_(outputs[i])  # changes no values, but gives y the new history
         elif i in call.differentiable:
             _guard_alias(outputs[i], args)
-    if ctx._dirty:  # that copy counted as a change
+    if ctx._dirty:  # the copy advanced the version counter, so save the tensors again
         node.record(operands, [y.detach() if isinstance(y, Tensor) else y for y in results])
     ctx._saved = ctx._dirty = ctx._non_differentiable = ()
     for observer in thread.modes.observers:
@@ -215,7 +241,10 @@ def _saved_slot(
 
 
 def _guard_alias(y: Tensor, args: Sequence[Any]) -> None:
-    """A write to an output that looks into an input would go round the user's backward."""
+    """Forbid in-place writes to an output that is a view of an input.
+
+    The gradient of such a write would reach the input without passing the user's backward.
+    """
     for x in args:
         if isinstance(x, Tensor) and x._storage is y._storage:
             y._base, y._base_edge = x if x._base is None else x._base, UNTRACKED
@@ -236,7 +265,7 @@ class _NoSecondGradient(Function):
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a Function's backward as having no gradient of its own."""
+    """Decorates a Function's backward, so that differentiating it again raises an error."""
 
     def refusing(grad: Any) -> Any:
         if not (thread.modes.grad_enabled and isinstance(grad, Tensor)):

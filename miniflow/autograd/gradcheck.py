@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from miniflow.autograd.start import grad
+from miniflow.autograd.start import as_list, grad
 from miniflow.base import dtypes
 from miniflow.base.errors import require
 from miniflow.core.modes import switched
@@ -37,10 +37,10 @@ def gradcheck(
 ) -> bool:
     """Compare backward's Jacobian with central differences, for each input that requires grad.
 
-    The inputs should be float64. Backward runs twice, and may differ from itself by `nondet_tol`.
+    The inputs should be float64. Backward runs twice, and the two runs may differ by `nondet_tol`.
     The whole Jacobian is always checked, so `fast_mode` has no effect.
     """
-    arguments = _listed(inputs)
+    arguments = as_list(inputs)
     varying = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor) and x.requires_grad}
     require(varying, "gradcheck: expected an input that requires grad, got none")
     if any(x.dtype is not dtypes.float64 for x in varying.values()):
@@ -78,8 +78,8 @@ def gradgradcheck(
     grad_outputs: Tensor | Sequence[Tensor] | None = None,
     **options: Any,
 ) -> bool:
-    """`gradcheck`, with the same options, of the gradients of `func`."""
-    arguments = _listed(inputs)
+    """Check second derivatives, by running `gradcheck` with `options` on `func`'s gradients."""
+    arguments = as_list(inputs)
     count, generator = len(arguments), Generator()
 
     def differentiable(values: Sequence[Any]) -> list[Tensor]:
@@ -95,19 +95,15 @@ def gradgradcheck(
                 uniform_sample(y._meta.new(), -1.0, 1.0, generator).requires_grad_()
                 for y in differentiable(func(*arguments))
             ]
-        return gradcheck(gradients, [*arguments, *_listed(grad_outputs)], **options)
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, tuple | list) else [values]
+        return gradcheck(gradients, [*arguments, *as_list(grad_outputs)], **options)
 
 
 def _floating(values: Any) -> list[Tensor]:
-    return [x for x in _listed(values) if isinstance(x, Tensor) and x.is_floating_point()]
+    return [x for x in as_list(values) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 def _differences(function: Callable[[], Tensor], x: Tensor, eps: float) -> Iterator[Tensor]:
-    """The Jacobian's columns. `x` itself is nudged, since `function` may have captured it."""
+    """Yield the Jacobian's columns. `x` is perturbed in place, as `function` may capture it."""
     version = x._storage.version
     for index in itertools.product(*map(range, x.shape)):
         element = x.detach()[index]
@@ -119,11 +115,11 @@ def _differences(function: Callable[[], Tensor], x: Tensor, eps: float) -> Itera
             yield (ahead - function().detach()) / (2 * eps)
         finally:
             element.copy_(original)
-    x._storage.version = version  # it is as it was, so what saved it is still good
+    x._storage.version = version  # x has its old values, so nodes that saved it are still valid
 
 
 def _gradients(outputs: list[Tensor], x: Tensor) -> Iterator[Tensor]:
-    """The Jacobian's rows."""
+    """Yield the Jacobian's rows, from one backward pass for each output element."""
     for y in outputs:
         positions = arange(y.numel(), device=y.device).view(y.shape)
         for position in range(y.numel()):

@@ -17,4 +17,7 @@ class _VariableType(type):
 
 
 class Variable(metaclass=_VariableType):
-    """`Variable(x)` is a leaf that shares the memory of x. To isinstance, any tensor is one."""
+    """`Variable(x)` returns a leaf tensor that shares the memory of x.
+
+    `isinstance(x, Variable)` is true of every tensor.
+    """

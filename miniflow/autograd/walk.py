@@ -1,4 +1,8 @@
-"""The reverse walk. It calls functors, so in a graph the same walk traces the backward ops."""
+"""The backward pass: a walk over the tape, from the outputs to the leaves.
+
+Gradients are computed by calling ordinary functors. So inside a graph, the same walk adds the
+backward ops to the trace.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from miniflow.ops.arithmetic import ADD
 from miniflow.ops.creation import filled
 from miniflow.ops.reductions import sum_to
 
-# Takes an edge, its finished gradient, and whether code outside the engine may also hold that.
+# Receives an edge, its finished gradient, and whether other code may also hold that memory.
 Sink = Callable[[Edge, Tensor, bool], None]
 
 
@@ -26,11 +30,15 @@ def walk(
     retain_graph: bool,
     create_graph: bool,
 ) -> None:
-    """Send `grads` back from `roots`. The sink gets those of `wanted`, or of every leaf."""
-    order = _topological_order(target for target, _ in roots)
+    """Propagate `grads` backward from `roots`, and pass finished gradients to `sink`.
+
+    The sink receives the gradient of each edge in `wanted` or, if that is None, of every leaf.
+    """
+    order = topological_order(target for target, _ in roots)
     asked = None if wanted is None else set(wanted)
     useful = None if wanted is None else _leading_to({target for target, _ in wanted}, order)
-    pending: dict[Any, dict[int, Tensor]] = {}
+    pending: dict[Any, dict[int, Tensor]] = {}  # the sums so far, by node or leaf and by output
+    # Storages that code outside this walk may hold. The sink must copy these before keeping them.
     shared = {id(grad._storage): grad._storage for grad in grads}
 
     def send(edge: Edge, grad: Tensor) -> None:
@@ -46,6 +54,8 @@ def walk(
         for target in order:
             arrived = pending.pop(target, {})
             is_leaf = isinstance(target, Tensor)
+            if not is_leaf and target.feeds:
+                _refuse_partial_gradients(target, arrived, asked or set())
             for index, grad in arrived.items():
                 if hooks := (
                     target._hooks if is_leaf else target.hooks and target.hooks.get(index)
@@ -72,8 +82,23 @@ def walk(
                     target.saved = None
 
 
-def _topological_order(roots: Iterable[Any]) -> list[Any]:
-    """Nodes and leaves, each after all that use it; otherwise the latest first."""
+def _refuse_partial_gradients(node: Node, arrived: Iterable[int], asked: set[Edge]) -> None:
+    """Raise if the gradient that was asked for would be incomplete.
+
+    A compiled function is one node. If it computes one result from another, the gradient between
+    the two flows inside the node, where this walk cannot see it.
+    """
+    for index in {inner for outer in arrived for inner in (node.feeds or {}).get(outer, ())}:
+        if (node, index) in asked or (node.hooks and node.hooks.get(index)):
+            raise RuntimeError(
+                "a hook, retain_grad or grad() asks for the gradient of a compiled function's "
+                "result, from which another of its results is computed. That gradient stays inside "
+                "the function: ask for it there, or call the original."
+            )
+
+
+def topological_order(roots: Iterable[Any]) -> list[Any]:
+    """Order the nodes and leaves so that each follows all its users. The newest node wins a tie."""
     users = dict.fromkeys(roots, 0)
     stack = [target for target in users if isinstance(target, Node)]
     while stack:
@@ -97,6 +122,7 @@ def _topological_order(roots: Iterable[Any]) -> list[Any]:
 
 
 def _leading_to(goals: set[Any], order: list[Any]) -> set[Any]:
+    """Add to `goals` each node from which a gradient can reach a goal."""
     for node in reversed(order):
         if isinstance(node, Node) and any(edge and edge[0] in goals for edge in node.edges):
             goals.add(node)
@@ -115,7 +141,7 @@ def _gradients(
 
 
 def through_decompose(ctx: Context, grads: list[Any]) -> list[Any]:
-    """A fused op's gradients in a form that can be differentiated again."""
+    """Differentiate a fused op's `decompose`, so that the gradients have gradients of their own."""
     operands = []
     for x, meta, needed in zip(ctx.inputs, ctx.metas, ctx.needs):
         if x is None and meta is not None:  # not saved, so the gradients do not depend on it
@@ -139,7 +165,7 @@ def through_decompose(ctx: Context, grads: list[Any]) -> list[Any]:
 
 
 def _conform(grad: Tensor, like: Meta) -> Tensor:
-    """Undo what dispatch and broadcasting did to an operand."""
+    """Give a gradient its operand's shape, dtype and device, undoing any broadcast or cast."""
     meta = grad._meta
     if meta.shape != like.shape:
         grad = sum_to(grad, like.shape, like.dtype)
@@ -152,6 +178,8 @@ def _run_hooks(hooks: Iterable[Callable[..., Any]], grad: Tensor) -> Tensor:
     for hook in list(hooks):
         if (replacement := hook(grad)) is not None:
             if not (isinstance(replacement, Tensor) and grad._accepts(replacement)):
-                raise RuntimeError(f"a hook must return None or a gradient like {grad._meta}")
+                got = replacement._meta if isinstance(replacement, Tensor) else type(replacement)
+                wanted = f"None or a gradient like {grad._meta} on {grad.device}"
+                raise RuntimeError(f"a hook must return {wanted}, got {got}")
             grad = replacement
     return grad

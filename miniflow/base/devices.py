@@ -1,4 +1,4 @@
-"""Names for the places where tensors live."""
+"""Devices: the CPU, the GPUs, and the meta device."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ _NAMES = '"cpu", "cuda", "cuda:N" or "meta"'
 
 
 class device:
-    """`device("cpu")`, `device("cuda")`, `device("cuda:1")`, `device("cuda", 1)` or "meta".
+    """Where a tensor's memory is: "cpu", "cuda", "cuda:1" (or `device("cuda", 1)`) or "meta".
 
     A tensor on the meta device has a shape and a dtype, but no memory. Inside `with device(...)`,
-    new tensors are made there. Equal devices are one object, so they compare by identity.
+    new tensors are made on that device. Equal devices are one object, so they compare by identity.
     """
 
     type: str
@@ -31,7 +31,8 @@ class device:
             return cls._known[type, index]
         name = f"cuda:{type}" if isinstance(type, int) else type
         name += "" if index is None else f":{index}"
-        # Libraries name other vendors' devices in comparisons. No tensor can be made on those.
+        # Other vendors' devices are accepted because libraries compare against them. No tensor can
+        # be made on such a device.
         match = re.fullmatch(r"(cpu|meta)(?::0)?|(cuda|mps|xpu|xla|hpu)(?::(\d+))?", name)
         if not match:
             raise ArgumentError(f"device: expected {_NAMES}, got {name!r}")
@@ -64,7 +65,7 @@ CPU, META = device("cpu"), device("meta")
 
 
 class _Defaults(threading.local):
-    """Where a thread's new tensors go: `set_default_device`'s choice, then each open `with`."""
+    """A stack of default devices: `set_default_device`'s choice, then one for each open `with`."""
 
     def __init__(self) -> None:
         self.stack: list[device | None] = [None]

@@ -15,7 +15,7 @@ class Kind(enum.IntEnum):
 class dtype:
     """The type of a tensor's elements, such as `miniflow.float32`."""
 
-    _library = "miniflow"  # mock_torch changes it
+    _library = "miniflow"  # the prefix in `repr`, which mock_torch changes
 
     def __init__(self, name: str, kind: Kind, itemsize: int, c_type: str) -> None:
         self.itemsize = itemsize
@@ -26,7 +26,7 @@ class dtype:
         self._name = name
         self._kind = kind
         self._c_type = c_type  # its spelling in csrc/
-        self._code = len(BY_NAME)  # DType in csrc/common/types.h
+        self._code = len(BY_NAME)  # must match the enum DType in csrc/common/types.h
         BY_NAME[name] = self
 
     def __repr__(self) -> str:
@@ -63,12 +63,12 @@ PART_OF = {complex64: float32, complex128: float64}
 
 
 def complex_of(part: dtype) -> dtype:
-    """The complex dtype that holds numbers of a real dtype."""
+    """The complex dtype whose real and imaginary parts can hold the real dtype `part`."""
     return complex128 if part is float64 else complex64
 
 
 def promote_types(type1: dtype, type2: dtype) -> dtype:
-    """The dtype that two tensors of these dtypes combine to, by PyTorch's rules."""
+    """The dtype of the result when an op combines tensors of two dtypes, by PyTorch's rules."""
     if {type1, type2} == {complex64, float64}:
         return complex128
     if type1._kind != type2._kind:
@@ -86,7 +86,7 @@ def compute_type(stored: dtype) -> dtype:
 
 
 def checked_dtype(name: str, value: object, default: dtype) -> dtype:
-    """A functor's `dtype=` argument. Python's own number types stand for their widths."""
+    """Check a functor's `dtype=` argument. Python's `int` means int64, `float` float64, etc."""
     if value is None or isinstance(value, dtype):
         return value or default
     for python_type, same in ((bool, bool_), (int, int64), (float, float64), (complex, complex128)):

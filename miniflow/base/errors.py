@@ -13,17 +13,27 @@ class OutOfMemoryError(RuntimeError, MemoryError):
 
 
 class TracingError(RuntimeError):
-    """Code inside a graph did something that a graph cannot repeat."""
+    """Code inside a graph did something that a trace cannot record, such as calling `item()`."""
+
+
+class ReplayError(TracingError):
+    """Traced code had a side effect that a replay could not repeat, so the call runs eagerly."""
 
 
 def require(condition: object, message: str) -> None:
-    """Check an argument. Say the requirement, then what arrived; dispatch adds the op's name."""
+    """Raise ArgumentError with `message` unless `condition` holds.
+
+    A message states the requirement and then the actual value. Dispatch adds the op's name.
+    """
     if not condition:
         raise ArgumentError(message)
 
 
 def type_name(value: object) -> str:
-    """What to call a wrong argument. Other libraries' tensors have the same class names as ours."""
+    """The name of a value's type, for an error message.
+
+    Another library's tensor gets the library's name too, since its class is also called Tensor.
+    """
     kind = type(value)
     library = kind.__module__.partition(".")[0]
     if hasattr(kind, "__dlpack__") and library not in ("miniflow", "numpy"):

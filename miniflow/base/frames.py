@@ -1,4 +1,4 @@
-"""Tells miniflow's own frames on the call stack from the user's."""
+"""Finds the user's code on the call stack, so that warnings and errors can point at it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import linecache
 import os
 import sys
+import warnings
 from pathlib import Path
 from types import FrameType
 
@@ -14,7 +15,7 @@ _NOT_THE_USERS = (PACKAGE, contextlib.__file__)
 
 
 def own_frames() -> list[FrameType]:
-    """The frames between the user's innermost line and here, outermost first."""
+    """The frames of miniflow that the user's innermost line has called, outermost first."""
     frames, frame = [], sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frames.append(frame)
@@ -22,8 +23,13 @@ def own_frames() -> list[FrameType]:
     return frames[::-1]
 
 
+def warn_user(message: str) -> None:
+    """Warn, and name the user's line as the cause."""
+    warnings.warn(message, stacklevel=len(own_frames()))
+
+
 def user_line() -> str:
-    """The innermost line being run that is not miniflow's own."""
+    """The innermost running line outside miniflow, as "file:number: source"."""
     frame = own_frames()[0].f_back
     assert frame is not None
     file, number = frame.f_code.co_filename, frame.f_lineno

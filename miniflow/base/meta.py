@@ -1,4 +1,8 @@
-"""Everything about a tensor except its data: all that inference and planning may see."""
+"""Meta: everything about a tensor except its data, such as its shape, strides and dtype.
+
+Inference and planning see only metas, so their results can be cached and serve any tensors with the
+same metas. This file also holds the rule that promotes the dtypes of an op's operands.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,13 @@ ALIGNMENT = 16  # bytes: the widest access that a CUDA thread makes
 
 
 class Meta:
-    """Interned, so that a cache key of metas hashes and compares by identity."""
+    """The shape, strides, dtype, device and alignment of a tensor.
 
-    # A cached property slows every other attribute down, unless that has a slot.
+    Metas are interned: equal metas are the same object. A cache key made of metas is therefore
+    hashed and compared by identity, which is fast.
+    """
+
+    # A cached property needs a `__dict__`, which slows access to every attribute that has no slot.
     __slots__ = (
         "__dict__", "__weakref__", "aligned", "device", "dtype", "is_contiguous", "is_number",
         "nbytes", "ndim", "numel", "shape", "strides",
@@ -28,10 +36,11 @@ class Meta:
     dtype: dtypes.dtype
     device: devices.device
     aligned: bool  # the first element's address is a multiple of ALIGNMENT
-    is_number: bool  # stands for a Python number, which fits any device and promotes weakly
+    # It describes a Python number, which fits any device and has the lowest rank in promotion.
+    is_number: bool
     ndim: int
     numel: int
-    nbytes: int  # from the first element to the end of the last, gaps included
+    nbytes: int  # from the first element to the end of the last element, gaps included
     is_contiguous: bool
 
     def __new__(
@@ -65,28 +74,28 @@ class Meta:
 
     @functools.cached_property
     def is_dense(self) -> bool:
-        """Contiguous under some order of the axes: no gaps and no repeats."""
+        """Whether the tensor is contiguous in some order of its axes: no gaps and no repeats."""
         return self._has_strides(self.dense().strides)
 
     @functools.cached_property
     def has_repeats(self) -> bool:
-        """Expanded, so that several elements share an address."""
+        """Whether several elements share an address, as they do after `expand`."""
         return self.numel > 0 and any(n > 1 and not s for n, s in zip(self.shape, self.strides))
 
     def same_layout(self, other: Meta) -> bool:
-        """Equal shapes, and equal strides wherever they matter."""
+        """Whether the shapes are equal, and so are the strides of all axes longer than 1."""
         return self is other or (self.shape == other.shape and self._has_strides(other.strides))
 
     def new(self, shape: Iterable[int] | None = None, dtype: dtypes.dtype | None = None) -> Meta:
-        """A fresh contiguous tensor on the same device."""
+        """The meta of a new contiguous tensor on the same device."""
         return Meta(self.shape if shape is None else shape, dtype or self.dtype, self.device)
 
     def dense(self, dtype: dtypes.dtype | None = None) -> Meta:
-        """A fresh tensor of this shape, with its axes in the same order in memory."""
+        """The meta of a new dense tensor of this shape, with the same order of axes in memory."""
         return _dense(self, dtype or self.dtype)
 
     def view(self, shape: Iterable[int], strides: Sequence[int], offset: int = 0) -> Meta:
-        """Another look at the same memory, starting `offset` elements further on."""
+        """The meta of a view of the same memory, which starts `offset` elements further on."""
         aligned = self.aligned and offset * self.dtype.itemsize % ALIGNMENT == 0
         return Meta(shape, self.dtype, self.device, strides, aligned, self.is_number)
 
@@ -113,7 +122,11 @@ NUMBER_METAS: dict[type, Meta] = {
 
 
 def result_dtype(metas: Iterable[Meta]) -> dtypes.dtype:
-    """PyTorch's promotion: 0-d tensors, then numbers, count only if they are of a higher kind."""
+    """The dtype that these operands promote to, by PyTorch's rule.
+
+    Tensors with axes rank first, then 0-d tensors, then Python numbers. An operand of a lower rank
+    counts only if its kind (bool < integer < float < complex) is higher.
+    """
     ranks: list[list[dtypes.dtype]] = [[], [], []]
     for meta in metas:
         if meta.is_number:
@@ -121,7 +134,7 @@ def result_dtype(metas: Iterable[Meta]) -> dtypes.dtype:
         else:
             ranks[meta.ndim == 0].append(meta.dtype)
     candidates = [functools.reduce(dtypes.promote_types, rank) for rank in ranks if rank]
-    highest = max(candidates, key=lambda dtype: dtype._kind)  # the first of the highest kind
+    highest = max(candidates, key=lambda dtype: dtype._kind)  # a tie goes to the better rank
     if highest.is_complex and candidates[0].is_floating_point:
         return dtypes.complex_of(candidates[0])
     return highest

@@ -12,15 +12,20 @@ from miniflow.base.errors import ArgumentError
 Shape: TypeAlias = tuple[int, ...]
 Strides: TypeAlias = tuple[int, ...]
 
-CHANNELS_LAST = (0, 2, 3, 1)  # an order in memory for (batch, channels, height, width)
+CHANNELS_LAST = (0, 2, 3, 1)  # the order in memory of the axes (batch, channels, height, width)
 
 
 class Size(tuple[int, ...]):
-    """A tensor's shape."""
+    """A tensor's shape, as a tuple of ints.
+
+    >>> flow.zeros(2, 3).shape
+    miniflow.Size([2, 3])
+    """
 
     __slots__ = ()
 
     def numel(self) -> int:
+        """The number of elements in a tensor of this shape."""
         return math.prod(self)
 
     def __repr__(self) -> str:
@@ -28,7 +33,7 @@ class Size(tuple[int, ...]):
 
 
 def integers(name: str, arguments: Sequence[Any]) -> Shape:
-    """The sizes or axes of a call spelled either `f(2, 3)` or `f((2, 3))`."""
+    """The sizes or axes that a caller passed, either as `f(2, 3)` or as `f((2, 3))`."""
     if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
         arguments = arguments[0]
     try:
@@ -38,7 +43,7 @@ def integers(name: str, arguments: Sequence[Any]) -> Shape:
 
 
 def wrap_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
-    """`axis` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    """Turn a negative axis into its index. As in PyTorch, a 0-d tensor accepts 0 and -1."""
     index, count = operator.index(axis), max(ndim, 1)
     if not -count <= index < count:
         raise IndexError(f"{name}: dim must be in [{-count}, {count - 1}], got {index}")
@@ -46,7 +51,11 @@ def wrap_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Size:
-    """The shape that these shapes broadcast to."""
+    """The shape that these shapes broadcast to.
+
+    >>> flow.broadcast_shapes((4, 1), (3,))
+    miniflow.Size([4, 3])
+    """
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -68,21 +77,24 @@ def dense_strides(shape: Shape, order: Iterable[int] | None = None) -> Strides:
 
 
 def memory_order(shape: Shape, strides: Strides) -> list[int]:
-    """The axes from the outermost in memory. Those that do not move keep their places."""
+    """The axes by falling stride. An axis of size 1 or of stride 0 keeps its position."""
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
     ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return [next(ranked) if axis in moving else axis for axis in range(len(shape))]
 
 
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
-    """The strides that repeat a tensor to the shape `target`."""
+    """The strides of a tensor that is broadcast to `target`: 0 along each repeated axis."""
     added = len(target) - len(shape)
     kept = (stride * (size == want) for size, stride, want in zip(shape, strides, target[added:]))
     return (0,) * added + tuple(kept)
 
 
 def merge_axes(shape: Shape, *all_strides: Strides) -> tuple[Shape, list[Strides]]:
-    """The fewest axes that walk the same elements, in the same order, in every set of strides."""
+    """Merge neighbouring axes wherever every set of strides allows it, and drop axes of size 1.
+
+    The new shape and strides visit the same elements in the same order, with fewer loops.
+    """
     sizes: list[int] = []
     merged: list[list[int]] = [[] for _ in all_strides]
     for axis, size in enumerate(shape):
@@ -99,7 +111,7 @@ def merge_axes(shape: Shape, *all_strides: Strides) -> tuple[Shape, list[Strides
 
 
 def reshape_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
-    """The strides that show the same elements in the shape `target`; None if that needs a copy."""
+    """The strides of a view with the shape `target`, or None if reshaping needs a copy."""
     if math.prod(shape) <= 1:
         return dense_strides(target)
     sizes, (steps,) = merge_axes(shape, strides)

@@ -1,1 +1,1 @@
-"""Tensor, OpExpr, Node and the one dispatch point."""
+"""The core of the engine: tensors, ops, the tape's nodes, and dispatch, which every op calls."""

@@ -1,4 +1,9 @@
-"""All that follows from an OpExpr and its operands' metadata, worked out once and cached."""
+"""Works out and caches everything that depends only on an op and on its operands' metas.
+
+That is the casts, the outputs' metas, the tensors that autograd must save, and the plan (the list
+of kernels to launch). Dispatch calls `prepare` for every op, so an op that has already run on the
+same metas costs one cache lookup.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +27,9 @@ Metas = tuple[Meta | None, ...]
 
 
 class Call:
-    """An op on operands of known layout, after any casts."""
+    """An op applied to operands with given metas, after any casts. It holds no tensors."""
 
-    # A cached property slows every other attribute down, unless that has a slot.
+    # A cached property needs a `__dict__`, which slows access to every attribute that has no slot.
     __slots__ = (
         "__dict__", "__weakref__", "device", "differentiable", "expr", "has_plan", "operands",
         "outputs", "returns_tuple", "saving", "view_offsets", "writes",
@@ -62,8 +67,11 @@ class Call:
         self.saving: dict[int, tuple[tuple[bool, ...], tuple[int, ...]]] = {}
 
     def decide_saving(self, bits: int) -> tuple[tuple[bool, ...], tuple[int, ...]]:
-        """Which operands need a gradient, and what computing those reads: as positions among the
-        operands followed by the outputs."""
+        """Decide what autograd must save. Bit i of `bits` is set if operand i needs a gradient.
+
+        Returns those bits as booleans, and the positions to save. Positions count the operands
+        first and then the outputs.
+        """
         needs = tuple(bool(bits >> i & 1) for i in range(len(self.operands)))
         inputs, outputs = self.expr.saves(needs, *self.operands)
         self.saving[bits] = needs, (*inputs, *(len(self.operands) + i for i in outputs))
@@ -78,7 +86,8 @@ class Call:
     def launcher(self) -> tuple[Callable[[int], Any], int, Callable[..., None]]:
         """The device's allocator, the bytes of workspace, and the function that launches."""
         backend, plan = backend_of(self.device), self.plan
-        # Only a transfer computes on one device for another, and it needs no workspace.
+        # The outputs' device differs from the call's only in a transfer, which needs no workspace.
+        # So one allocator serves both the outputs and the workspace.
         home = next((meta.device for meta in self.outputs if meta), self.device)
         return backend_of(home).allocate, plan.workspace_bytes, backend.launcher(plan.steps)
 
@@ -89,7 +98,7 @@ Conversion = tuple[int, dtypes.dtype, devices.device]
 
 @functools.lru_cache(CACHE_SIZE)
 def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call, list[Conversion]]:
-    """Decide the casts, then infer. Errors leave here with the op's name in front."""
+    """Decide the operands' casts and infer the outputs. An error gets the op's name in front."""
     _check_real(expr, metas)
     try:
         tensors = {i: meta for i, meta in enumerate(metas) if meta and not meta.is_number}
@@ -100,7 +109,7 @@ def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call
             dtype = wanted[index] or meta.dtype
             if dtype is not meta.dtype or device is not meta.device:
                 require(index not in expr.writes, f"cannot write to {meta} on {meta.device} here")
-                layout = meta.new() if meta.has_repeats else meta.dense()  # as a copy chooses it
+                layout = meta.new() if meta.has_repeats else meta.dense()  # as `to()` would
                 converted[index] = Meta(meta.shape, dtype, device, layout.strides)
                 conversions.append((index, dtype, device))
         call = Call(expr, tuple(converted))
@@ -112,7 +121,7 @@ def prepare(expr: OpExpr, autocast: Autocast, *metas: Meta | None) -> tuple[Call
 
 
 class ComplexCall(Exception):
-    """An op met complex numbers. No kernel takes them, so dispatch works on their parts."""
+    """An op met complex numbers. No kernel takes them, so dispatch applies a rule on the parts."""
 
 
 def _check_real(expr: OpExpr, metas: Metas) -> None:
@@ -137,7 +146,11 @@ def make_plan(
     gpu: Gpu | None,
     live: tuple[int, ...] = (),
 ) -> Plan:
-    """Have an op plan its steps. The numbers at the positions `live` arrive by address."""
+    """Ask an op for its plan. An op whose results are empty or on the meta device gets no steps.
+
+    The numbers at the positions in `live` are read from memory instead of being passed by value, so
+    that a replay can change them.
+    """
     plan = Plan(device, gpu, len(operands), len(outputs))
     results = [*outputs, *(operands[index] for index in expr.writes)]
     has_work = expr.is_collective or any(meta and meta.numel for meta in results)
@@ -147,6 +160,7 @@ def make_plan(
 
 
 def buffers_for(metas: Metas, live: tuple[int, ...] = ()) -> list[Buffer | None]:
+    """A buffer for each meta: a tensor whose address is given only when the plan is launched."""
     return [
         Buffer(slot, 0, meta, by_value=meta.is_number and slot not in live) if meta else None
         for slot, meta in enumerate(metas)

@@ -1,4 +1,8 @@
-"""The one door for every op: cast, record for autograd, then run (eager) or trace (lazy)."""
+"""`dispatch`, the function that every op goes through.
+
+It casts the operands, records the op for autograd, and then runs the op in eager mode or traces it
+in lazy mode.
+"""
 
 from __future__ import annotations
 
@@ -24,23 +28,24 @@ _PLAIN_METAS = {**NUMBER_METAS, type(None): None}
 _NUMPY_FAMILIES = {bool: np.bool_, int: np.integer, float: np.floating, complex: np.complexfloating}
 _new_object = object.__new__
 
-# How to apply an op, or any op of a class, to complex numbers. ops/composed/complex_rules.py
-# fills it with functions of the op and its operands.
+# For an OpExpr or an op class, the function `rule(expr, *operands)` that applies the op to complex
+# tensors. ops/composed/complex_rules.py fills this table.
 COMPLEX_RULES: dict[object, Callable[..., Any]] = {}
 
 
 def dispatch(expr: OpExpr, *operands: Any) -> Any:
-    """Apply an op. Returns a tensor, or a tuple if the op's inference does."""
+    """Apply an op to its operands. The result is a tensor, or a tuple if `infer` returns one."""
     modes = thread.modes
     metas: list[Any] = []
-    edges: list[Any] = []  # taken before the casts, which so need no nodes of their own
-    needs = 0  # bit i: operand i needs a gradient. Having Node count them adds 18% to `a + b`.
+    edges: list[Any] = []  # collected before any cast, so that a cast needs no node of its own
+    # Bit i is set if operand i needs a gradient. Working that out in Node would add 18% to `a + b`.
+    needs = 0
     for x in operands:
         edge = None
         if isinstance(x, Tensor):
             metas.append(x._meta)
             if modes.grad_enabled:
-                # `_gradient_edge`, inlined but for views: calling it adds 3% to `a + b`.
+                # `_gradient_edge` is inlined except for views, as a call would add 3% to `a + b`.
                 if x._base is not None:
                     edge = x._gradient_edge()
                 elif x._requires_grad:
@@ -52,11 +57,11 @@ def dispatch(expr: OpExpr, *operands: Any) -> Any:
         elif isinstance(x, Live):
             metas.append(x._meta)
         else:
-            return dispatch(expr, *[_plain(expr, x) for x in operands])
+            return dispatch(expr, *[plain_operand(expr.name, x) for x in operands])
         edges.append(edge)
     try:
         call, conversions = prepare(expr, modes.autocast, *metas)
-    except ComplexCall:  # a `try` costs real operands nothing, and a test would
+    except ComplexCall:  # unlike an `if`, a `try` costs nothing when the operands are real
         return _on_complex(expr, operands)
 
     writes = call.writes
@@ -73,7 +78,7 @@ def dispatch(expr: OpExpr, *operands: Any) -> Any:
         outputs = _run(call, operands, modes.profiler)
     else:
         outputs = modes.tracer.trace(call, operands, node)
-    if writes:  # a call that loops over nothing would add 3% to `a + b`
+    if writes:  # calling `_count_writes` for every op would add 3% to `a + b`
         _count_writes(operands, writes)
 
     if node is not None:
@@ -92,21 +97,21 @@ def _on_complex(expr: OpExpr, operands: Sequence[Any]) -> Any:
     return rule(expr, *operands)
 
 
-def _plain(expr: OpExpr, x: Any) -> Any:
-    """NumPy's scalars, and subclasses of Python's, count as Python numbers."""
+def plain_operand(op_name: str, x: Any) -> Any:
+    """Convert a NumPy scalar, or an instance of a subclass of a number type, to a plain number."""
     if x is None or isinstance(x, Tensor | Live):
         return x
     for kind, family in _NUMPY_FAMILIES.items():
         if isinstance(x, (kind, family)):
             return kind(x)
-    raise TypeError(f"{expr.name}: expected a tensor or a number, got {type_name(x)}")
+    raise TypeError(f"{op_name}: expected a tensor or a number, got {type_name(x)}")
 
 
 def _convert(operands: Sequence[Any], conversions: list[Conversion]) -> Any:
     converted = list(operands)
     for index, dtype, device in conversions:
         if tracer := thread.modes.tracer:
-            tracer.cell_of(operands[index])
+            tracer.cell_of(operands[index])  # capture the operand itself, not its detached alias
         x = operands[index].detach()
         converted[index] = x.to(dtype) if x._meta.device is device else x.to(device, dtype)
     return converted
@@ -119,6 +124,7 @@ def _count_writes(operands: Sequence[Any], writes: tuple[int, ...]) -> None:
 
 
 def _views(call: Call, x: Tensor, node: Node | None) -> list[Any]:
+    """The outputs of a view op, which share the storage of `x`. No kernel runs."""
     base = x if x._base is None else x._base
     untracked = x._base_edge is UNTRACKED or (node is None and base._requires_grad)
     views = []
@@ -131,7 +137,10 @@ def _views(call: Call, x: Tensor, node: Node | None) -> list[Any]:
 
 
 def _decomposed(call: Call, operands: Sequence[Any]) -> list[Any]:
-    """An op with no kernel for this device. The tape still sees one op, with its own gradient."""
+    """Run an op that has no kernel for this device, by calling its `decompose`.
+
+    The tape still records a single op, and backward uses that op's own gradient.
+    """
     with switched(grad_enabled=False, autocast=()):
         results = call.expr.decompose(*operands)
         outputs = list(results) if isinstance(results, tuple) else [results]
@@ -139,7 +148,7 @@ def _decomposed(call: Call, operands: Sequence[Any]) -> list[Any]:
         if found != list(call.outputs):
             problem = f"`infer` promises {list(call.outputs)}, but `decompose` gives {found}"
             raise ArgumentError(f"{call.expr.name}: {problem}")
-        # Copies, since `decompose` may return an operand, or a layout of its own.
+        # Copy the results, since `decompose` may return an operand, or strides of its own choosing.
         return [y if y is None else y.new_empty(y.shape).copy_(y) for y in outputs]
 
 
@@ -154,7 +163,7 @@ def _run(call: Call, operands: Sequence[Any], profiler: Profiler | None) -> list
             outputs.append(None)
             arguments.append(None)
         else:
-            y = _new_object(Tensor)  # `wrap`, inlined: calling it adds 3% to `a + b`
+            y = _new_object(Tensor)  # `wrap` is inlined, as a call would add 3% to `a + b`
             y._storage = storage = allocate(meta.nbytes)
             y._meta, y._offset = meta, 0
             outputs.append(y)

@@ -1,6 +1,8 @@
-"""Tensor knows no ops: the files in ops/ attach their functors to this base class of it.
+"""Lets the files in ops/ add methods to Tensor, so that Tensor need not import any op.
 
-Editors and type checkers read methods.pyi instead, which `make stubs` writes.
+A functor is an op's public function. Attaching it to TensorMethods, the base class of Tensor, makes
+`flow.exp(x)` available as `x.exp()` too. Editors and type checkers cannot see attached methods, so
+they read methods.pyi instead, which `make stubs` writes.
 """
 
 from collections.abc import Callable
@@ -19,6 +21,6 @@ def attach(name: str, functor: Any) -> None:
 
 
 def method(functor: Functor) -> Functor:
-    """Attach a functor under its own name."""
+    """A decorator that also makes a functor a method of Tensor, under the same name."""
     attach(functor.__name__, functor)
     return functor

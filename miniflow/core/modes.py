@@ -1,10 +1,11 @@
-"""The per-thread switches that dispatch reads: grad mode, autocast and the interpreter."""
+"""The per-thread modes that dispatch reads, such as grad mode, autocast and the tracer."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
@@ -20,12 +21,15 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 # (device type, dtype) for each device type that autocast is on for.
 Autocast: TypeAlias = tuple[tuple[str, dtypes.dtype], ...]
-# Told of each op that has run or been traced: its call, operands, outputs and autograd node.
+# Called after each op has run or been traced, with its call, operands, outputs and autograd node.
 Observer: TypeAlias = "Callable[[Call, Sequence[Any], Sequence[Any], Node | None], None]"
 
 
 class Modes:
-    __slots__ = ("autocast", "grad_enabled", "node_in_backward", "observers", "profiler", "tracer")
+    __slots__ = (
+        "autocast", "choose", "compiled_part", "grad_enabled", "node_in_backward", "observers",
+        "profiler", "tracer",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.grad_enabled = True
@@ -33,7 +37,13 @@ class Modes:
         self.tracer: Tracer | None = None
         self.profiler: Profiler | None = None
         self.observers: tuple[Observer, ...] = ()
-        self.node_in_backward: Node | None = None  # whose gradient is running, for observers
+        self.node_in_backward: Node | None = None  # the node whose gradient is being computed
+        # Set during a call that could not be compiled whole. Given a module, it returns a compiled
+        # function to run in the module's place, or None.
+        self.compiled_part: Callable[[Any], Callable[..., Any] | None] | None = None
+        # Each decision to run a call compiled or eagerly passes through this function. Activation
+        # checkpointing replaces it, so that the recomputation repeats the first run's decisions.
+        self.choose: Callable[[Callable[[], bool]], bool] = operator.call
 
 
 class _Thread(threading.local):
@@ -59,7 +69,7 @@ def switched(**values: Any) -> Iterator[None]:
 
 
 class _Switch:
-    """A mode as users set it: a context manager that is also a decorator."""
+    """The base class of public mode switches, which work as context managers and as decorators."""
 
     def __init__(self) -> None:
         self._replaced: dict[Modes, list[dict[str, Any]]] = {}  # threads may share one switch
@@ -116,19 +126,29 @@ class _GradSwitch(_Switch):
 
 
 class no_grad(_GradSwitch):
-    """Record nothing for autograd."""
+    """Turn off autograd's recording, in a `with` block or a decorated function.
+
+    Results then need no gradient and keep no saved tensors alive, and a parameter may be changed
+    in place. The mode belongs to the current thread.
+
+    >>> w = flow.ones(2, requires_grad=True)
+    >>> with flow.no_grad():
+    ...     y = w * 2
+    >>> y.requires_grad, (w * 2).requires_grad
+    (False, True)
+    """
 
     _enabled = False
 
 
 class enable_grad(_GradSwitch):
-    """Record for autograd, even inside `no_grad`."""
+    """Turn on autograd's recording in a block or a decorated function, even inside `no_grad`."""
 
     _enabled = True
 
 
 class inference_mode(_GradSwitch):
-    """The same as `no_grad`. Its results are ordinary tensors."""
+    """The same as `no_grad`. Unlike in PyTorch, the results are ordinary tensors."""
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__()
@@ -136,7 +156,7 @@ class inference_mode(_GradSwitch):
 
 
 class set_grad_enabled(_GradSwitch):
-    """Turn recording on or off: at once when called, or for a block or a decorated function."""
+    """Turn autograd's recording on or off: at once, or for a block or a decorated function."""
 
     def __init__(self, mode: bool) -> None:
         super().__init__()
@@ -158,9 +178,15 @@ def is_grad_enabled() -> bool:
 
 
 class autocast(_Switch):
-    """Run matmuls and attention in 16 bits: by default float16 on cuda and bfloat16 on the cpu.
+    """Run matmuls, convolutions and attention in 16 bits, in a block or a decorated function.
 
-    `cache_enabled` is accepted for PyTorch's sake; casts are never cached in eager mode.
+    The default dtype is float16 on "cuda" and bfloat16 on "cpu". The operands are cast for each op,
+    so parameters keep their dtype. `cache_enabled` has no effect: eager mode never caches a cast.
+
+    >>> x = flow.ones(2, 2)
+    >>> with flow.autocast("cpu"):
+    ...     print((x @ x).dtype, (x + x).dtype)
+    miniflow.bfloat16 miniflow.float32
     """
 
     def __init__(
@@ -171,6 +197,9 @@ class autocast(_Switch):
         cache_enabled: bool | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(device_type, dtypes.dtype):
+            example = f'autocast("cuda", {device_type})'
+            raise TypeError(f"autocast: the device type comes before the dtype, as in {example}")
         self._device_type = devices.device(device_type).type
         dtype = dtype or (dtypes.float16 if self._device_type == "cuda" else dtypes.bfloat16)
         if enabled and dtype not in (*dtypes.HALF_FLOATS, dtypes.float32):
@@ -193,7 +222,7 @@ def is_autocast_enabled(device_type: str = "cuda") -> bool:
 
 
 def get_autocast_dtype(device_type: str) -> dtypes.dtype:
-    """The 16-bit type that autocast uses there now, or else would use by default."""
+    """The 16-bit dtype that autocast is using on this device type, or its default if it is off."""
     default = autocast(device_type)._dtype
     assert default is not None
     return autocast_dtype(devices.device(device_type)) or default
@@ -203,11 +232,15 @@ _deterministic = False
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """Make GPU runs repeat bit for bit. Every op can, so there is nothing to warn of."""
+    """Choose kernels whose GPU results repeat bit for bit from run to run.
+
+    Every op has such a kernel, so `warn_only` has no effect.
+    """
     global _deterministic
     _deterministic = bool(mode)
 
 
 def are_deterministic_algorithms_enabled() -> bool:
-    """Functors pass this on as an attr, since plans are cached."""
+    """Whether `use_deterministic_algorithms` is on."""
+    # Plans are cached, so a functor must pass this setting to its op as an attr.
     return _deterministic

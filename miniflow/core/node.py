@@ -1,4 +1,8 @@
-"""The autograd graph: one Node for each recorded op, in eager and in lazy mode alike."""
+"""The autograd graph, or *tape*: one Node for each recorded op, in both eager and lazy mode.
+
+A node has an *edge* for each operand that needs a gradient. The edge points to the node that made
+the operand, or to the operand itself if that is a leaf. autograd/walk.py follows the edges.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +16,23 @@ from miniflow.core.call import Call
 from miniflow.core.modes import thread
 from miniflow.core.tensor import Tensor, wrap
 
-# Where a gradient goes: to (node, which of its outputs), or to (leaf tensor, 0).
+# Where a gradient goes: (node, index of the node's output), or (leaf tensor, 0).
 Edge: TypeAlias = tuple[Any, int]
 
 _order = itertools.count()
 
 
 def edge_meta(edge: Edge) -> Meta:
-    """The layout of the value whose gradient travels along `edge`."""
+    """The meta of the tensor whose gradient travels along `edge`."""
     target, index = edge
     return target._meta if isinstance(target, Tensor) else target.call.outputs[index]
 
 
 class Context(NamedTuple):
-    """What an op's `gradient` may know. Whatever the op did not ask to save is None."""
+    """The `ctx` that an op's `gradient` receives. A value that the op did not save is None.
+
+    `needs[i]` says whether operand i needs a gradient.
+    """
 
     inputs: list[Any]
     outputs: list[Any]
@@ -35,25 +42,27 @@ class Context(NamedTuple):
 
     @property
     def metas(self) -> tuple[Any, ...]:
-        """The operands' layouts, as the op saw them."""
+        """The operands' metas, after dispatch's casts."""
         return self.call.operands
 
     def gradient_dtype(self, index: int) -> dtypes.dtype:
-        """The dtype that an operand had before any cast. Writing it directly spares a kernel."""
+        """An operand's dtype before any cast. A gradient in this dtype needs no cast back."""
         edge = self.edges[index]
         return (edge_meta(edge) if edge else self.metas[index]).dtype
 
 
 class Node:
-    """One op's place on the tape: where its operands came from, and the values that it saved."""
+    """One recorded op: the edges to its operands, and the values that its gradient needs."""
 
     saved: Sequence[Any] | None = ()  # None once backward has freed it
-    recompute: Callable[[], None] | None = None  # fills `saved`, under a checkpoint
-    hooks: dict[int, dict[object, Callable[..., Any]]] | None = None  # by output
-    note: Any  # free for debugging tools; unset otherwise
+    recompute: Callable[[], None] | None = None  # refills `saved` for a checkpointed op
+    hooks: dict[int, dict[object, Callable[..., Any]]] | None = None  # by output index
+    # Set only for a compiled call: for each output, the other outputs that it is computed from.
+    feeds: dict[int, set[int]] | None = None
+    note: Any  # anomaly mode keeps the user's line here; unset otherwise
 
     def __init__(self, call: Call, edges: list[Edge | None], needs: int | None = None) -> None:
-        """`needs` has a bit for each edge that is there, if the caller knows that already."""
+        """Bit i of `needs` says that edge i is not None. A caller that knows it saves the count."""
         if needs is None:
             needs = sum(1 << i for i, edge in enumerate(edges) if edge is not None)
         self.call, self.edges = call, edges
@@ -61,10 +70,11 @@ class Node:
         self.order = next(_order)
 
     def record(self, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Save what the gradient needs, and make the outputs point here."""
+        """Save the values that the gradient needs, and make this node the outputs' `grad_fn`."""
         if self._slots:
             values, saved = [*operands, *outputs], []
-            # The memory and not the tensor, which for an output would be a reference cycle.
+            # Save the storage, not the tensor: an output points to this node, so saving the tensor
+            # would make a reference cycle.
             for slot in self._slots:
                 x = values[slot]
                 is_tensor = isinstance(x, Tensor)
@@ -75,7 +85,10 @@ class Node:
             y._edge, y._requires_grad = (self, index), True
 
     def context(self, needs: tuple[bool, ...]) -> Context:
-        """Unpack the saved values, each with its history if backward is itself being recorded."""
+        """Rebuild the saved tensors for `gradient`, and check that none was overwritten or freed.
+
+        Under create_graph they get their history back, so that backward can be differentiated.
+        """
         call, count, slots = self.call, len(self.edges), self._slots
         if self.recompute:
             self.recompute()
@@ -107,6 +120,7 @@ class Node:
         return (self, index) if index in self.call.differentiable else None
 
     def name(self) -> str:
+        """The name of the op that this node records."""
         return self.call.expr.name
 
     def __repr__(self) -> str:

@@ -1,4 +1,10 @@
-"""OpExpr: an op together with its attrs."""
+"""OpExpr, the base class of every op.
+
+An op's *attrs* are its static settings, such as an axis, and its *operands* are the tensors and
+numbers that it is applied to. `Cat(axis=1)` is an OpExpr, and `Cat(axis=1)(a, b)` dispatches
+it. An op defines `infer` (its outputs' metas), `plan` (its kernels) and `gradient`, and describes
+itself to the compiler through the flags of `Properties`.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +25,13 @@ _interned: weakref.WeakValueDictionary[object, OpExpr] = weakref.WeakValueDictio
 
 
 def _attr_key(value: object) -> object:
-    """Python equates 1, 1.0 and True, and 0.0 with -0.0. A kernel does not."""
+    """A key that tells 1, 1.0 and True apart, and 0.0 from -0.0, since their kernels differ."""
     return value.hex() if type(value) is float else (value,) if type(value) is bool else value
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class OpType(type):
-    """Makes the annotated fields of an op's class its attrs, and interns its instances."""
+    """The metaclass of ops: annotated fields become attrs, and equal attrs give one instance."""
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         own = [attr for attr, hint in cls.__annotations__.items() if "ClassVar" not in str(hint)]
@@ -52,55 +58,60 @@ class Policy(enum.Enum):
     """How dispatch casts an op's tensor operands."""
 
     KEEP = enum.auto()
-    PROMOTE = enum.auto()  # all to their common dtype
-    HALF = enum.auto()  # under autocast, float32 to 16 bits
-    FLOAT32 = enum.auto()  # under autocast on a GPU, 16 bits to float32
+    PROMOTE = enum.auto()  # cast all operands to their common dtype
+    HALF = enum.auto()  # under autocast, cast float32 to 16 bits
+    FLOAT32 = enum.auto()  # under autocast on a GPU, cast 16 bits to float32
 
 
 class Properties:
-    """What dispatch, autograd and the passes ask an op, instead of knowing it by name."""
+    """What an op declares about itself, so that dispatch and the passes need no lists of ops."""
 
     name: str  # by default the class's name in snake case
     policy = Policy.KEEP
     is_view = False
-    is_made_up = False  # by autograd or by a pass, so no list of ops shows it
-    takes_complex = False  # as they are, since it launches nothing
+    is_made_up = False  # only autograd or a pass creates it, so lists of ops leave it out
+    takes_complex = False  # it launches no kernel, so complex operands need no special rule
     planned_on: tuple[str, ...] = ("cpu", "cuda")  # on other devices, `decompose` runs instead
-    writes: tuple[int, ...] = ()  # operands that change in place; such an op has no gradient
-    writes_in_step = False  # it writes each element after reading only that one, so it may read it
-    differentiable_outputs: int | None = None  # how many, from the first; None: every float one
+    writes: tuple[int, ...] = ()  # the operands that it changes in place; then it has no gradient
+    # It reads an element of its target only just before it writes that element, so the target may
+    # also be one of its inputs, as in `x.mul_(x)`.
+    writes_in_step = False
+    # Only this many outputs, counted from the first, have gradients. None means all float outputs.
+    differentiable_outputs: int | None = None
+    # The positions of the operands and of the outputs that `gradient` reads.
     saved_inputs: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
     is_collective = False  # other ranks wait for it, so a graph never drops or precomputes it
-    runs_user_code = False  # in `gradient`, whose results the user may then also hold
-    any_output_strides = False  # `plan` honours outputs placed inside a larger buffer
-    any_row_pitch = False  # or at least a first output with gaps between its rows
-    wants_aligned_rows = False  # on a GPU, it would copy operands whose rows are not
-    in_place_operands: tuple[int, ...] = ()  # the first output may take the memory of one of these
+    runs_user_code = False  # `gradient` runs the user's code, which may keep its results
+    any_output_strides = False  # `plan` can write outputs with any strides, as into a slice
+    any_row_pitch = False  # `plan` can write its first output with gaps between the rows
+    wants_aligned_rows = False  # on a GPU, it first copies an operand with unaligned rows
+    in_place_operands: tuple[int, ...] = ()  # the operands that the first output may overwrite
     addend_operand: int | None = None  # an optional operand that is added to the output
-    bias_operand: int | None = None  # the same for a row
+    bias_operand: int | None = None  # an optional operand that is added to each row of the output
 
     def may_overwrite(self, operand: int) -> bool:
+        """Whether the first output may reuse this operand's memory."""
         return operand in self.in_place_operands
 
     def prefers_channels_last(self, output: Meta) -> bool:
-        """With `any_output_strides`: whether that layout would be quicker for this output."""
+        """Whether this output is faster to write channels-last. Needs `any_output_strides`."""
         return False
 
     def shadow_operand(self, operand: int) -> int | None:
-        """Where to pass a 16-bit tensor that is to get the new values of a written operand."""
+        """Where to pass a 16-bit copy of a written operand, for the op to update both at once."""
         return None
 
 
 class OpExpr(Properties, metaclass=OpType):
-    """A subclass is an op, and an instance is that op with its attrs set; call it on operands.
+    """A subclass is an op. An instance is that op with its attrs set, and is called on operands.
 
-    Attrs are hashable and hold structure only. A number that varies from call to call is an
-    operand, or each value would get a plan of its own. An operand is a tensor, a Python number or
-    None, and the methods below see operands and outputs in the same order.
+    Attrs are hashable and hold structure only. A number that varies from call to call must be an
+    operand, because every distinct attr gets a plan of its own. An operand is a tensor, a Python
+    number or None. The methods below all see operands and outputs in the same order.
     """
 
-    # The one door for every op. A method around it would add 7% to the instructions of `a + b`.
+    # Calling an op is dispatch itself. A wrapper would add 7% to the instructions of `a + b`.
     __call__ = dispatch
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
@@ -117,7 +128,7 @@ class OpExpr(Properties, metaclass=OpType):
         return [autocast if meta and meta.dtype in sources else None for meta in tensors]
 
     def infer(self, *args: Any, **kwargs: Any) -> Meta | tuple[Meta | None, ...]:
-        """`infer(self, *operand metas)`: check them, and describe the outputs."""
+        """`infer(self, *operand metas)`: check the operands, and return the outputs' metas."""
         raise NotImplementedError(f"{self.name} must define `infer`")
 
     def plan(self, *args: Any, **kwargs: Any) -> None:
@@ -125,32 +136,33 @@ class OpExpr(Properties, metaclass=OpType):
         raise NotImplementedError
 
     def saves(self, needs: tuple[bool, ...], *metas: Any) -> tuple[Shape, Shape]:
-        """The operands and the outputs that `gradient` reads, given which operands need one."""
+        """The positions of the operands and of the outputs that `gradient` will read.
+
+        `needs[i]` says whether operand i needs a gradient.
+        """
         return self.saved_inputs, self.saved_outputs
 
     def gradient(self, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
         """`gradient(self, ctx, *output gradients)`: one gradient, or None, for each operand.
 
-        Trailing Nones may be left out, and a lone gradient needs no tuple. Autograd sums each over
-        the axes that its operand was broadcast along, and casts it. An unused output's is None.
+        Trailing Nones may be left out, and a single gradient needs no tuple. Autograd sums each
+        gradient over the axes that its operand was broadcast along, and casts it to the operand's
+        dtype. The gradient that arrives for an unused output is None.
         """
         raise NotImplementedError(f"{self.name} has no gradient")
 
     def decompose(self, *args: Any, **kwargs: Any) -> Any:
-        """`decompose(self, *operands)`: a fused op's differentiable outputs, in plain functors.
+        """`decompose(self, *operands)`: a fused op's differentiable outputs, from plain functors.
 
-        With create_graph, autograd differentiates this instead of calling `gradient`, so an op that
-        has one must save each operand that its gradient depends on.
+        With create_graph, autograd differentiates the decomposition instead of calling `gradient`.
+        So an op that defines `decompose` must save every operand that its gradient depends on.
         """
         raise NotImplementedError(f"{self.name} must define `decompose`")
 
     @property
     def is_fused(self) -> bool:
+        """Whether this is a fused op, which means that it defines `decompose`."""
         return type(self).decompose is not OpExpr.decompose
-
-    def details(self) -> str:
-        """Lines that a printed program shows under the op, such as its formulas."""
-        return ""
 
     def replace(self, **attrs: Any) -> Any:
         """The same op with some attrs changed."""
@@ -164,23 +176,24 @@ class OpExpr(Properties, metaclass=OpType):
         return f"{self.name}({attrs})" if attrs else self.name
 
 
-# A shape, its strides, and an offset in elements from the operand's first element.
+# Describes a view: its shape, its strides, and its offset in elements from the operand's start.
 Window = tuple[Shape, Strides, int]
 
 
 class ViewOp(OpExpr):
-    """An op whose outputs look into its one operand's memory. It launches nothing."""
+    """An op whose outputs are views of its only operand's memory. It launches no kernel."""
 
     is_view = takes_complex = True
 
     def retyped(self, x: Meta) -> Meta:
-        """The operand in the outputs' dtype."""
+        """The operand's meta, with its bytes read as the outputs' dtype."""
         return x
 
     def windows(self, x: Meta) -> Window | list[Window]:
+        """The shape, strides and offset of the output, or a list of them for several outputs."""
         raise NotImplementedError
 
 
 def instances_of(op: type[OpExpr]) -> list[Any]:
-    """Those that are in use."""
+    """The instances of an op class that are still alive."""
     return [expr for expr in list(_interned.values()) if type(expr) is op]

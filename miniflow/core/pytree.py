@@ -1,4 +1,8 @@
-"""Pytrees: lists, tuples, dicts and dataclasses, nested to any depth around their leaves."""
+"""Pytrees: lists, tuples, dicts and dataclasses, nested to any depth.
+
+Anything else inside a pytree, such as a tensor, is a *leaf*. A *record* is an instance of a
+dataclass. The arguments and the results of a graph are pytrees.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Any
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any, kept: Container[int] = ()) -> Any:
-    """The same lists, tuples, dicts and dataclasses, around `function` of everything else.
+    """A copy of `tree` in which every leaf is replaced by `function(leaf)`.
 
-    The containers whose ids are in `kept` count as leaves, and so do their objects.
+    A container whose id is in `kept` counts as a leaf, as does an object whose `__dict__` is there.
     """
     if kept and (id(tree) in kept or id(getattr(tree, "__dict__", None)) in kept):
         return function(tree)
@@ -20,6 +24,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any, kept: Container[int] = (
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
+        if getattr(tree, "__dict__", None) is tree:  # a dict whose items are its attributes
+            mapped.__dict__ = mapped
         for key, item in tree.items():
             mapped[key] = tree_map(function, item, kept)
         return mapped
@@ -38,7 +44,7 @@ def tree_leaves(tree: Any, kept: Container[int] = ()) -> list[Any]:
 
 
 def containers(tree: Any) -> list[Any]:
-    """The lists, dicts and dataclasses in it, in order. A dataclass brings its attribute dict."""
+    """The lists, dicts and dataclasses in `tree`, in order, and each dataclass's `__dict__`."""
     if is_record(tree) and hasattr(tree, "__dict__"):
         return [tree, vars(tree), *containers(tuple(record_items(tree).values()))]
     if not isinstance(tree, tuple | list | dict):
@@ -53,6 +59,6 @@ def is_record(tree: Any) -> bool:
 
 
 def record_items(record: Any) -> dict[str, Any]:
-    """A dataclass's fields, and then its other attributes, such as those of `__post_init__`."""
+    """A dataclass's fields, followed by any other attributes, such as `__post_init__` may set."""
     fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return fields | getattr(record, "__dict__", {})

@@ -18,20 +18,33 @@ if TYPE_CHECKING:
 
 
 class Tensor(TensorMethods):
-    """An n-dimensional array on one device. Its op methods are attached by `miniflow.ops`."""
+    """An n-dimensional array on one device, which can record its history for autograd.
+
+    A tensor is a view of a storage (a block of memory), described by a shape, strides, a dtype and
+    an offset. Several tensors may share one storage. Make tensors with `miniflow.tensor`, `zeros`,
+    `randn` and the like. The methods that run ops are attached by the files in `miniflow.ops`.
+
+    >>> x = flow.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+    >>> tuple(x.shape), x.stride(), x.dtype
+    ((2, 3), (3, 1), miniflow.float32)
+    >>> x[0] = 0
+    >>> x.sum(dim=1)
+    tensor([ 0., 15.])
+    """
 
     _storage: Storage
     _meta: Meta
     _offset: int  # bytes into the storage
 
     _requires_grad: bool = False
-    _edge: Edge | None = None  # the op output that this is; None for a leaf
+    _edge: Edge | None = None  # the node that made this, and which output; None for a leaf
     _grad: Tensor | None = None
-    _hooks: dict[object, Callable[..., Any]] | None = None  # of a leaf; other hooks sit on nodes
+    _hooks: dict[object, Callable[..., Any]] | None = None  # a leaf's; other hooks are on nodes
     _accumulation_hooks: dict[object, Callable[..., Any]] | None = None
 
-    # A view remembers the tensor that it was cut from, and that tensor's history at the time. An
-    # in-place write changes the base's history, and the view then takes its own from the new one.
+    # A view remembers its base (the tensor that it was cut from), and the base's edge at that time.
+    # An in-place write gives the base a new edge. The view then sees that the two differ, and
+    # rebuilds its own history from the base's.
     _base: Tensor | None = None
     _base_edge: Edge | None = None
 
@@ -42,7 +55,8 @@ class Tensor(TensorMethods):
         """`Tensor(data)` or `Tensor(*sizes)`, as in PyTorch. The engine itself uses `wrap`."""
         device = options.pop("device", None)
         if options:
-            raise TypeError(f"Tensor: unexpected arguments {list(options)}; use miniflow.tensor")
+            advice = "use miniflow.tensor(data, dtype=..., requires_grad=...)"
+            raise TypeError(f"Tensor: unexpected arguments {list(options)}; {advice}")
         if len(arguments) == 1 and isinstance(arguments[0], Tensor):
             like = arguments[0]
         else:
@@ -54,22 +68,27 @@ class Tensor(TensorMethods):
 
     @property
     def shape(self) -> Size:
+        """The size of each dim, as a tuple."""
         return self._meta.shape
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The type of the elements, such as `miniflow.float32`."""
         return self._meta.dtype
 
     @property
     def device(self) -> devices.device:
+        """The device whose memory holds the elements."""
         return self._meta.device
 
     @property
     def ndim(self) -> int:
+        """The number of dims."""
         return self._meta.ndim
 
     @property
     def is_cuda(self) -> bool:
+        """Whether the tensor is on a GPU."""
         return self._meta.device.type == "cuda"
 
     @overload
@@ -90,6 +109,7 @@ class Tensor(TensorMethods):
         return strides if dim is None else strides[wrap_axis("stride", dim, self.ndim)]
 
     def dim(self) -> int:
+        """The number of dims."""
         return self._meta.ndim
 
     def numel(self) -> int:
@@ -99,32 +119,39 @@ class Tensor(TensorMethods):
     ndimension, nelement = dim, numel
 
     def element_size(self) -> int:
+        """The size of one element in bytes."""
         return self.dtype.itemsize
 
     @property
     def itemsize(self) -> int:
+        """The size of one element in bytes."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The number of elements times their size in bytes. The storage's size may differ."""
         return self.numel() * self.dtype.itemsize
 
     def storage_offset(self) -> int:
+        """How far into its storage the tensor starts, in elements."""
         return self._offset // self.dtype.itemsize
 
     def data_ptr(self) -> int:
+        """The address of the first element."""
         return self._storage.address + self._offset
 
     def is_floating_point(self) -> bool:
+        """Whether the dtype is a real floating-point type."""
         return self.dtype.is_floating_point
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TypeError("len() of a 0-d tensor")
+            raise TypeError("len() of a 0-d tensor; use .item() to read its one value")
         return self.shape[0]
 
     @property
     def requires_grad(self) -> bool:
+        """Whether autograd records the ops that use this tensor, to compute its gradient."""
         return self._gradient_edge() is not None
 
     @requires_grad.setter
@@ -135,33 +162,44 @@ class Tensor(TensorMethods):
         """Choose whether autograd computes a gradient for this leaf."""
         if not self.is_leaf:
             if not requires_grad:
-                raise ArgumentError("requires_grad_: only a leaf can stop; use detach() instead")
+                problem = "only a leaf can stop requiring a gradient, and an op made this tensor"
+                raise ArgumentError(f"requires_grad_: {problem}; use detach() instead")
         elif requires_grad and not self.dtype._is_differentiable:
-            raise ArgumentError(f"requires_grad_: expected a floating dtype, got {self.dtype}")
+            got = f"got {self.dtype}; convert the tensor with .float() first"
+            raise ArgumentError(f"requires_grad_: expected a floating dtype, {got}")
         elif requires_grad != self._requires_grad:
+            if tracer := thread.modes.tracer:
+                tracer.before_autograd_changes(self)
             self._requires_grad, self._base = bool(requires_grad), None
         return self
 
     @property
     def grad_fn(self) -> Node | None:
-        """The autograd node of the op that made it, or None."""
+        """The autograd node of the op that made this tensor, or None for a leaf."""
         self._gradient_edge()
         return None if self._edge is None else self._edge[0]
 
     @property
     def is_leaf(self) -> bool:
-        """Whether no recorded op made it. Backward fills the `.grad` of leaves."""
+        """Whether no recorded op made this tensor. Backward fills the `.grad` of leaves."""
         return self.grad_fn is None
 
     @property
     def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has computed for this leaf, or None.
+
+        A tensor that is not a leaf gets one only after `retain_grad()`.
+        """
+        if tracer := thread.modes.tracer:
+            tracer.before_reading_grad(self)
         return self._grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         if grad is not None and not (isinstance(grad, Tensor) and self._accepts(grad)):
-            got = f"{grad._meta} on {grad.device}" if isinstance(grad, Tensor) else type(grad)
-            raise ArgumentError(f"grad must match {self._meta} on {self.device}, got {got}")
+            got = f"{grad._meta} on {grad.device}" if isinstance(grad, Tensor) else type_name(grad)
+            wanted = f"its tensor, {self._meta} on {self.device}, or be None"
+            raise ArgumentError(f"grad must match {wanted}, got {got}")
         if tracer := thread.modes.tracer:
             tracer.before_autograd_changes(self)
         self._grad = grad
@@ -174,17 +212,24 @@ class Tensor(TensorMethods):
         return (other.shape, other.dtype, other.device) == (self.shape, self.dtype, self.device)
 
     def detach(self) -> Tensor:
-        """The same memory, outside autograd."""
+        """Return a tensor that shares this one's memory, but has no history and needs no gradient.
+
+        >>> x = flow.tensor([3.0], requires_grad=True)
+        >>> (x * x.detach()).sum().backward()  # the second factor counts as a constant
+        >>> x.grad
+        tensor([3.])
+        """
         return wrap(self._storage, self._meta, self._offset)
 
     def detach_(self) -> Self:
-        """Make this very tensor a leaf that needs no gradient."""
-        require(self._base is None, "detach_: a view cannot leave its base; use detach() instead")
+        """Drop this tensor's history in place, which makes it a leaf that needs no gradient."""
+        require(self._base is None, "detach_: a view cannot be detached in place; use detach()")
         self._edge, self._requires_grad = None, False
         return self
 
     @property
     def data(self) -> Tensor:
+        """The same as `detach()`. Assigning to it makes this tensor use another's memory."""
         return self.detach()
 
     @data.setter
@@ -193,11 +238,10 @@ class Tensor(TensorMethods):
             raise TypeError(f"data must be a tensor, got {type_name(other)}")
         if self._requires_grad and not other.dtype._is_differentiable:
             raise ArgumentError(f"data must be floating to require a gradient, got {other.dtype}")
-        if thread.modes.tracer and hasattr(self, "_meta") and self._accepts(other):
-            self.detach().copy_(other)  # a graph keeps its state at fixed addresses
-        else:
-            self._storage, self._meta, self._offset = other._storage, other._meta, other._offset
-            self._base = None
+        if tracer := thread.modes.tracer:
+            tracer.before_rebinding(self)
+        self._storage, self._meta, self._offset = other._storage, other._meta, other._offset
+        self._base = None
 
     def _gradient_edge(self) -> Edge | None:
         """Where this tensor's gradient goes, if it needs one."""
@@ -206,7 +250,7 @@ class Tensor(TensorMethods):
         return self._edge or ((self, 0) if self._requires_grad else None)
 
     def _follow(self, base: Tensor) -> None:
-        """Take this view's history from its base again, after a write changed the base's."""
+        """Rebuild this view's history from its base, after an in-place write changed the base's."""
         with switched(grad_enabled=True):
             if base.dtype is self.dtype:
                 fresh = base.as_strided(self.shape, self.stride(), self.storage_offset())
@@ -224,10 +268,15 @@ UNTRACKED: Any = object()
 
 
 def wrap(storage: Storage, meta: Meta, offset: int = 0) -> Tensor:
-    """A tensor over existing memory."""
+    """Make a tensor that views an existing storage. `offset` is in bytes."""
     tensor = object.__new__(Tensor)
     tensor._storage, tensor._meta, tensor._offset = storage, meta, offset
     return tensor
+
+
+def own_attributes(x: Tensor) -> dict[str, Any]:
+    """The attributes that the user set on a tensor, without the tensor's built-in fields."""
+    return {name: value for name, value in vars(x).items() if name not in Tensor.__annotations__}
 
 
 def is_tensor(obj: object) -> bool:

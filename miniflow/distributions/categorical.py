@@ -1,4 +1,4 @@
-"""A choice among classes."""
+"""The categorical distribution: a random choice among a fixed number of classes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ def _log_share(logit: Expr, log_total: Expr) -> Expr:
 
 
 def _whole(value: Expr, floor: Expr) -> Expr:
-    return required(value, value <= floor, "log_prob: a class is a whole number", ArgumentError)
+    return required(
+        value, value <= floor, "log_prob: a class index must be a whole number", ArgumentError
+    )
 
 
 _SHARE, _LOG_SHARE = Formula("categorical", _share), Formula("categorical", _log_share)
@@ -34,9 +36,10 @@ _WHOLE = Formula("categorical", _whole)
 
 
 class Categorical:
-    """Classes along the last dim, by their weights (`probs`) or those weights' logarithms.
+    """A distribution over the classes along the last dim of `probs` or `logits`.
 
-    The attributes `probs` and `logits` are both normalised.
+    Give either the classes' weights (`probs`) or the logarithms of the weights (`logits`). The
+    attributes `probs` and `logits` are both normalised.
     """
 
     def __init__(
@@ -49,7 +52,10 @@ class Categorical:
         given = logits if probs is None else probs
         if not isinstance(given, Tensor):
             raise TypeError(f"Categorical: expected a tensor, got {type_name(given)}")
-        require(given.ndim and given.shape[-1], f"Categorical: {given._meta} holds no classes")
+        require(
+            given.ndim and given.shape[-1],
+            f"Categorical: the last dim must hold at least one class, got {given._meta}",
+        )
         is_checked = validate_args is not False
         if probs is None:
             total = given.logsumexp(-1, keepdim=True)
@@ -74,14 +80,14 @@ class Categorical:
         return draws.t().reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """The logarithm of each class's probability. `value` broadcasts with `batch_shape`."""
+        """The log-probability of each class index in `value`, broadcast with `batch_shape`."""
         if value.is_floating_point():
             value = _WHOLE(value, value.floor())
         classes, logits = broadcast_tensors(value.long().unsqueeze(-1), self.logits)
         return logits.gather(-1, classes[..., :1]).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        """In nats. A class that cannot occur adds nothing."""
+        """The entropy, in nats. A class with probability 0 contributes nothing."""
         return -(self.probs * self.logits.clamp(min=finfo(self.logits.dtype).min)).sum(-1)
 
     def perplexity(self) -> Tensor:

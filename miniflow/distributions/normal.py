@@ -23,7 +23,7 @@ _POSITIVE = Formula(
 
 
 class Normal:
-    """Independent normal numbers, with means `loc` and standard deviations `scale`."""
+    """Independent normal distributions, with means `loc` and standard deviations `scale`."""
 
     has_rsample = True
 
@@ -40,30 +40,33 @@ class Normal:
 
     @property
     def mean(self) -> Tensor:
+        """The mean, `loc`, which is also the mode."""
         return self.loc
 
     mode = mean
 
     @property
     def stddev(self) -> Tensor:
+        """The standard deviation, `scale`."""
         return self.scale
 
     @property
     def variance(self) -> Tensor:
+        """The variance, which is the square of `scale`."""
         return self.scale**2
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draws shaped `sample_shape + batch_shape`, with gradients for `loc` and `scale`."""
+        """Draw samples shaped `sample_shape + batch_shape`. Gradients reach `loc` and `scale`."""
         shape = (*sample_shape, *self.batch_shape)
         return self.loc + self.scale * randn(shape, dtype=self.loc.dtype, device=self.loc.device)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """The same without gradients."""
+        """Draw samples shaped `sample_shape + batch_shape`, without gradients."""
         with no_grad():
             return self.rsample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """The logarithm of the density."""
+        """The logarithm of the probability density at `value`."""
         return -(((value - self.loc) / self.scale) ** 2) / 2 - self.scale.log() - _LOG_ROOT_OF_TAU
 
     def cdf(self, value: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ class Normal:
         return self.loc + self.scale * math.sqrt(2) * (2 * value - 1).erfinv()
 
     def entropy(self) -> Tensor:
-        """In nats."""
+        """The entropy, in nats."""
         return self.scale.log() + (0.5 + _LOG_ROOT_OF_TAU)
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from miniflow.base.errors import ArgumentError, require
 from miniflow.core.tensor import Tensor
-from miniflow.ops.functors import opcode, unary
+from miniflow.ops.functors import unary
 from miniflow.ops.inplace import write
 from miniflow.ops.maths import OfFloats
 from miniflow.ops.pointwise import Formula, Result
@@ -14,24 +14,38 @@ __all__ = ["relu", "sigmoid", "tanh"]
 
 
 def exact_gelu_of(x: Expr) -> Expr:
+    """x * Phi(x), where Phi is the standard normal distribution function."""
     return apply("gelu", x)
 
 
+def _fast_gelu_of(x: Expr) -> Expr:
+    """GELU's tanh approximation: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))."""
+    return apply("fast_gelu", x)
+
+
 def silu_of(x: Expr) -> Expr:
+    """x * sigmoid(x)."""
     return apply("silu", x)
 
 
-relu = unary("relu", result=Result.NUMERIC)
-sigmoid, tanh = unary("sigmoid"), unary("tanh")
+relu = unary("relu", "max(x, 0) for each element x.", result=Result.NUMERIC)
+sigmoid = unary("sigmoid", "1 / (1 + exp(-x)) for each element x.")
+tanh = unary("tanh", "The hyperbolic tangent of each element.")
 RELU, SIGMOID, TANH = relu.op, sigmoid.op, tanh.op
 
 SILU = Formula("silu", silu_of)
-FAST_GELU = Formula("fast_gelu", opcode("fast_gelu"))
+FAST_GELU = Formula("fast_gelu", _fast_gelu_of)
 _GELUS = {"none": Formula("gelu", exact_gelu_of), "tanh": FAST_GELU}
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """x times the normal distribution function of x, or its "tanh" approximation."""
+    """x * Phi(x) for each element x, where Phi is the standard normal distribution function.
+
+    `approximate="tanh"` uses the tanh approximation of Phi, as GPT-2 does.
+
+    >>> F.gelu(flow.tensor([-1.0, 0.0, 1.0]))
+    tensor([-0.1587,  0.0000,  0.8413])
+    """
     if approximate not in _GELUS:
         raise ArgumentError(f'gelu: approximate must be "none" or "tanh", got {approximate!r}')
     return _GELUS[approximate](input)
@@ -59,7 +73,7 @@ def _logsigmoid_of(x: Expr) -> Expr:
 
 
 def _hardtanh_of(x: Expr, low: Term, high: Term) -> Expr:
-    """Unlike clamp, it has no slope at its bounds."""
+    """x, held between two bounds. Unlike with clamp, the gradient at a bound is zero."""
     return where(x <= low, low, where(x >= high, high, x))
 
 
@@ -68,7 +82,7 @@ def _hardsigmoid_of(x: Expr) -> Expr:
 
 
 _LEAKY_RELU = OfFloats("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
-_ELU = OfFloats("elu", _elu_of)
+_ELU = OfFloats("elu", lambda x, alpha: _elu_of(x, alpha))
 _CELU = OfFloats("celu", lambda x, alpha: _elu_of(x, alpha, alpha))
 _SELU = OfFloats("selu", lambda x: 1.0507009873554805 * _elu_of(x, 1.6732632423543772))
 _SOFTPLUS = OfFloats("softplus", _softplus_of)

@@ -1,4 +1,4 @@
-"""What functors share in reading their arguments."""
+"""Helpers with which functors read and check their arguments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _OURS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def require_tensor(name: str, x: object, role: str | None = None) -> None:
-    """`role` says which of the functor's arguments this is."""
+    """Raise TypeError unless `x` is a tensor. `role` names the argument in the message."""
     if not isinstance(x, Tensor):
         wanted = f"{role} must be" if role else "expected"
         raise TypeError(f"{name}: {wanted} a tensor, got {type_name(x)}")
@@ -26,8 +26,14 @@ def given_tensors(arguments: Sequence[Any]) -> Sequence[Tensor]:
     return arguments[0] if is_list else arguments
 
 
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether a tensor of `shape` can be expanded to `target`."""
+    pairs = zip(reversed(shape), reversed(target))
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def is_one(alpha: float) -> bool:
-    """Whether a factor can be left out. 1.0 cannot, since it promotes integers."""
+    """Whether a factor can be left out. The float 1.0 cannot, as it promotes integers to floats."""
     return isinstance(alpha, int) and alpha == 1
 
 

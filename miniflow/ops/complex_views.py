@@ -22,6 +22,8 @@ class _Retyping(ViewOp):
 
 
 class ViewAsReal(_Retyping):
+    """Views its one operand, a complex tensor, as reals with a new last dim of size 2."""
+
     def retyped(self, x: Meta) -> Meta:
         require(x.dtype.is_complex, f"expected a complex tensor, got {x}")
         strides = (*(2 * stride for stride in x.strides), 1)
@@ -32,6 +34,8 @@ class ViewAsReal(_Retyping):
 
 
 class ViewAsComplex(_Retyping):
+    """Views its one operand, a real tensor with a last dim of size 2, as complex numbers."""
+
     def retyped(self, x: Meta) -> Meta:
         is_valid = x.dtype in dtypes.PART_OF.values() and x.shape[-1:] == (2,)
         require(is_valid, f"expected float32 or float64 with a last size of 2, got {x}")
@@ -61,7 +65,7 @@ def view_as_complex(input: Tensor) -> Tensor:
 
 
 def complex_from_new(pairs: Tensor) -> Tensor:
-    """`view_as_complex` of a tensor that nothing else holds, so that the result is no view."""
+    """`view_as_complex` of a temporary. Nothing else holds `pairs`, so the result has no base."""
     z = ViewAsComplex()(pairs)
     z._base = z._base_edge = None
     return z
@@ -69,7 +73,7 @@ def complex_from_new(pairs: Tensor) -> Tensor:
 
 @method
 def _retyped_from(view: Tensor, base: Tensor) -> Tensor:
-    """The same view, taken again from a base whose dtype is the other of the two kinds."""
+    """Take `view` from `base` again, where one of the two is complex and the other real."""
     if base.dtype.is_complex:
         return Region.of(view, base)(view_as_real(base))
     return view_as_complex(Region.of(view_as_real(view.detach()), base)(base))

@@ -1,4 +1,4 @@
-"""Joining tensors and cutting them apart. Each is the other's gradient."""
+"""Joining tensors (Cat) and cutting them apart (Split). Each op is the other's gradient."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ __all__ = ["cat", "chunk", "split", "stack", "unbind"]
 
 
 class Split(ViewOp):
+    """Cuts its one operand along `axis` into views of the given `sizes`, one output for each."""
+
     axis: int
     sizes: Shape
 
@@ -38,7 +40,9 @@ class Split(ViewOp):
         require(x.ndim, "expected at least one dim, got a 0-d tensor")
         total = x.shape[self.axis]
         fits = sum(self.sizes) == total and min(self.sizes, default=0) >= 0
-        require(fits, f"sizes must add up to {total}, got {self.sizes}")
+        require(
+            fits, f"sizes must add up to {total}, the size of dim {self.axis}, got {self.sizes}"
+        )
         starts = itertools.accumulate(self.sizes, initial=0)
         return [Slice(self.axis, start, n).windows(x) for start, n in zip(starts, self.sizes)]
 
@@ -49,7 +53,7 @@ class Split(ViewOp):
 
 
 class Cat(OpExpr):
-    """The inverse of Split, and so its gradient."""
+    """Copies its operands, any number of tensors, end to end along `axis` into one new tensor."""
 
     axis: int
     policy = Policy.PROMOTE
@@ -58,9 +62,11 @@ class Cat(OpExpr):
     def infer(self, *parts: Meta) -> Meta:
         others = {part.shape[: self.axis] + part.shape[self.axis + 1 :] for part in parts}
         agree = len(others) == 1 and len({part.ndim for part in parts}) == 1
-        shapes = [tuple(part.shape) for part in parts]
-        require(agree, f"shapes must agree except in dim {self.axis}, got {shapes}")
-        require(parts[0].ndim, "expected at least one dim, got 0-d tensors")
+        if not agree:
+            shapes = [tuple(part.shape) for part in parts]
+            hint = ": add the missing dims with unsqueeze" * (len(set(map(len, shapes))) > 1)
+            raise ArgumentError(f"shapes must agree except in dim {self.axis}, got {shapes}{hint}")
+        require(parts[0].ndim, "expected at least one dim, got 0-d tensors: join them with stack")
         shape = list(parts[0].shape)
         shape[self.axis] = sum(part.shape[self.axis] for part in parts)
         return parts[0].new(shape)
@@ -78,12 +84,12 @@ class Cat(OpExpr):
 def split(
     tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
-    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
+    """Cut a tensor along `dim` into views: of the listed sizes, or of one size with a remainder."""
     return _split(tensor, split_size_or_sections, dim)
 
 
 def _split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    """Pieces along `dim`: of one size, with a shorter last one, or of the listed sizes."""
+    """Cut a tensor along `dim` into views: of the listed sizes, or of one size with a remainder."""
     axis = existing_axis("split", dim, input)
     if isinstance(split_size, Sequence):
         return Split(axis, integers("split", [split_size]))(input)
@@ -100,7 +106,7 @@ attach("split", _split)  # PyTorch's method and function name the size different
 @method
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """At most `chunks` pieces of equal size along `dim`, with a shorter last one."""
+    """Cut a tensor along `dim` into at most `chunks` views of one size. The last may be shorter."""
     require(chunks > 0, f"chunk: the count must be positive, got {chunks}")
     total = input.shape[existing_axis("chunk", dim, input)]
     return split(input, -(-total // chunks) or [0] * chunks, dim)
@@ -116,11 +122,12 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 def _tensor_list(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not isinstance(tensors, list | tuple):
-        raise TypeError(f"{name}: expected a list or tuple of tensors, got {type_name(tensors)}")
+        got = f"got {type_name(tensors)}: write {name}([a, b])"
+        raise TypeError(f"{name}: expected a list or tuple of tensors, {got}")
     for x in tensors:
         if not isinstance(x, Tensor):
             raise TypeError(
-                f"{name}: expected a list or tuple of tensors, got one with {type_name(x)}"
+                f"{name}: expected a list or tuple of tensors, got an item of type {type_name(x)}"
             )
     require(tensors, f"{name}: expected at least one tensor, got none")
     return tensors
@@ -128,17 +135,29 @@ def _tensor_list(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 @numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors along a dim. As in PyTorch, one of shape (0,) fits beside any."""
+    """Join tensors along an existing dim. Their other sizes must be equal.
+
+    As in PyTorch, an empty tensor of shape (0,) may be joined to a tensor of any shape.
+
+    >>> flow.cat([flow.zeros(2, 1), flow.ones(2, 2)], dim=1)
+    tensor([[0., 1., 1.],
+            [0., 1., 1.]])
+    """
     parts = [x for x in _tensor_list("cat", tensors) if x.shape != (0,)] or tensors
     joined = Cat(wrap_axis("cat", dim, parts[0].ndim))(*parts)
-    if len(parts) < len(tensors):  # those left out still have a say in the dtype
+    if len(parts) < len(tensors):  # the empty tensors still count in dtype promotion
         return joined.to(functools.reduce(dtypes.promote_types, (x.dtype for x in tensors)))
     return joined
 
 
 @numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors of one shape along a new dim."""
+    """Join tensors of one shape along a new dim.
+
+    >>> flow.stack([flow.tensor([1, 2]), flow.tensor([3, 4])])
+    tensor([[1, 2],
+            [3, 4]])
+    """
     shapes = [tuple(x.shape) for x in _tensor_list("stack", tensors)]
     require(len(set(shapes)) == 1, f"stack: shapes must be equal, got {shapes}")
     axis = wrap_axis("stack", dim, len(shapes[0]) + 1)

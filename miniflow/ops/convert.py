@@ -26,8 +26,11 @@ __all__ = ["channels_last", "clone", "contiguous_format", "memory_format", "pres
 
 
 class memory_format(enum.Enum):
-    """Whether a copy keeps the order of its source's axes in memory, is row-major, or has
-    the channels of an image innermost."""
+    """The order of a new tensor's axes in memory.
+
+    `preserve_format` keeps the source's order, `contiguous_format` is row-major, and
+    `channels_last` puts the channels of a batch of images innermost.
+    """
 
     preserve_format = enum.auto()
     contiguous_format = enum.auto()
@@ -38,6 +41,11 @@ preserve_format, contiguous_format, channels_last = memory_format
 
 
 class Copy(Pointwise):
+    """Copies its one operand, converting it to `dtype`. `clone`, `contiguous` and casts use it.
+
+    The copy keeps the operand's order of axes in memory, unless `row_major` is set.
+    """
+
     dtype: dtypes.dtype
     row_major: bool = False
 
@@ -49,7 +57,7 @@ class Copy(Pointwise):
 
 
 class Transfer(OpExpr):
-    """Between the host and a GPU, byte for byte."""
+    """Copies its one operand, byte for byte, from the host to a GPU or back to the host."""
 
     device: devices.device
     non_blocking: bool = False
@@ -67,7 +75,7 @@ class Transfer(OpExpr):
         plan.add(TransferStep(y, x, self.non_blocking))
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
-        return dy  # autograd takes every gradient to its operand's device
+        return dy  # autograd moves every gradient to its operand's device
 
 
 @method
@@ -78,7 +86,7 @@ def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> T
 
 @method
 def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
-    """The tensor itself if it is row-major, or in the given format; else such a copy."""
+    """The tensor itself if it is contiguous in `memory_format`, and otherwise a copy that is."""
     if memory_format is contiguous_format:
         return input if input._meta.is_contiguous else Copy(input.dtype, True)(input)
     is_kept = is_contiguous(input, memory_format)
@@ -97,7 +105,7 @@ def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format
 
 
 def laid_out(x: Meta, format: memory_format) -> Meta:
-    """A fresh tensor like x, in a format."""
+    """The meta of a new tensor that has the shape and dtype of x, in a memory format."""
     if not isinstance(format, memory_format):
         raise TypeError(
             f"memory_format must be one of {[*memory_format.__members__]}, got {format}"
@@ -111,7 +119,7 @@ def laid_out(x: Meta, format: memory_format) -> Meta:
 def _copied(x: Tensor, dtype: dtypes.dtype, format: memory_format) -> Tensor:
     if format is preserve_format or format is contiguous_format:
         return Copy(dtype, format is contiguous_format)(x)
-    laid_out(x._meta, format)  # checks both
+    laid_out(x._meta, format)  # raises for an unknown format, or if x does not have 4 dims
     return Copy(dtype, True)(x.permute(CHANNELS_LAST)).permute(0, 3, 1, 2)
 
 
@@ -140,10 +148,13 @@ def to(
     copy: bool = False,
     memory_format: memory_format = preserve_format,
 ) -> Tensor:
-    """The tensor on a device and in a dtype, given as such or by another tensor.
+    """The tensor on another device or in another dtype. Pass either, both, or a tensor to match.
 
-    It is the tensor itself if nothing has to change. With `non_blocking`, an upload of pinned
-    memory returns at once, and the tensor must not be changed until the GPU has read it.
+    If nothing has to change, the tensor itself is returned. With `non_blocking`, an upload of
+    pinned memory returns at once, and the tensor must not be changed until the GPU has read it.
+
+    >>> flow.tensor([1.5, 2.5]).to("cpu", flow.int64)
+    tensor([1, 2])
     """
     is_cast = len(args) == 1 and type(args[0]) is dtypes.dtype and not (device or dtype or copy)
     if is_cast and memory_format is preserve_format:  # a short cut for the commonest call
@@ -175,6 +186,7 @@ def _moved(x: Tensor, target: devices.device, non_blocking: bool) -> Tensor:
 
 @method
 def cpu(input: Tensor) -> Tensor:
+    """The tensor on the CPU: itself if it is already there, and otherwise a copy."""
     return to(input, devices.CPU)
 
 
@@ -182,6 +194,7 @@ def cpu(input: Tensor) -> Tensor:
 def cuda(
     input: Tensor, device: devices.DeviceLike | None = None, non_blocking: bool = False
 ) -> Tensor:
+    """The tensor on a GPU: itself if it is already there, and otherwise a copy."""
     if input.is_cuda and device is None:
         return input
     return to(input, device or "cuda", non_blocking=non_blocking)
@@ -199,7 +212,7 @@ def _caster(dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
     def cast(input: Tensor) -> Tensor:
         return input if input.dtype is dtype else expr(input)
 
-    cast.__doc__ = f"The tensor as {dtype._name}: itself, if it is that already."
+    cast.__doc__ = f"The tensor as {dtype._name}: itself if it has that dtype, otherwise a copy."
     return cast
 
 

@@ -1,4 +1,4 @@
-"""Convolution over two dims. It and its two gradients are each other's derivatives."""
+"""2-D convolution and its two gradients. Each of the three has the other two as its gradients."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 
 from miniflow.backends import cudnn
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import ArgumentError, require
 from miniflow.base.meta import Meta
 from miniflow.base.strides import Shape
 from miniflow.core.modes import are_deterministic_algorithms_enabled
@@ -20,20 +20,25 @@ from miniflow.runtime.plan import Plan
 
 
 def current_flags() -> tuple[bool, bool]:
-    """The last two fields of `Settings`, as the user has them now."""
+    """The user's current choices for the `tf32` and `deterministic` fields of Settings."""
     return bool(cudnn.allow_tf32), bool(
         cudnn.deterministic
     ) or are_deterministic_algorithms_enabled()
 
 
 def output_shape(settings: Settings, x: Shape, w: Shape) -> Shape:
-    """Checks the shapes of the input and the weight."""
+    """Check the shapes of the input and the weight, and return the shape of the result."""
     (batch, channels, *lengths), (filters, depth, *kernel), groups = x, w, settings.groups
-    require(groups > 0 and filters % groups == 0, f"{groups} groups for {filters} filters")
-    require(channels == depth * groups, f"expected {depth * groups} channels, got {channels}")
+    if groups <= 0 or filters % groups:
+        raise ArgumentError(f"groups={groups} must divide the number of filters, {filters}")
+    if channels != depth * groups:
+        got = f"got {channels} in the input, whose dims must be (batch, channels, ...)"
+        raise ArgumentError(f"expected {depth * groups} channels, {got}")
     spans = tuple(step * (size - 1) + 1 for size, step in zip(kernel, settings.dilation))
     room = [n + 2 * width - span for n, width, span in zip(lengths, settings.padding, spans)]
-    require(min(room) >= 0, f"a window of {spans} does not fit in {tuple(lengths)} and padding")
+    if min(room) < 0:
+        padded = f"an input of size {tuple(lengths)} with padding {settings.padding}"
+        raise ArgumentError(f"a window of {spans} does not fit in {padded}")
     return batch, filters, *(n // step + 1 for n, step in zip(room, settings.stride))
 
 
@@ -44,7 +49,7 @@ class _Bilinear(OpExpr):
         return tuple(i for i in (0, 1) if needs[1 - i]), ()
 
     def prefers_channels_last(self, output: Meta) -> bool:
-        """Tensor cores read channels side by side. Given another layout, cuDNN transposes."""
+        """Tensor cores need channels innermost. Given another layout, cuDNN transposes first."""
         is_tf32 = output.dtype is dtypes.float32 and self.settings.tf32
         has_cores = output.device.type == "cuda" and (is_tf32 or output.dtype in dtypes.HALF_FLOATS)
         return has_cores and self.any_output_strides
@@ -59,13 +64,18 @@ class _Bilinear(OpExpr):
 
 
 class Convolution(_Bilinear):
-    """Slides w, (filters, channels / groups, height, width), over x, (batch, channels, y, x)."""
+    """A 2-D convolution without a bias. `settings` has its stride, padding, dilation and groups.
+
+    Operands: (x, w). x is (batch, channels, height, width), and w is (filters, channels / groups,
+    kernel height, kernel width).
+    """
 
     policy = Policy.HALF
     any_output_strides = True
 
     def infer(self, x: Meta, w: Meta) -> Meta:
-        require(x.dtype is w.dtype, f"dtypes must be equal, got {x.dtype}, {w.dtype}")
+        got = f"got {x.dtype} for the input and {w.dtype} for the weight"
+        require(x.dtype is w.dtype, f"dtypes must be equal, {got}: convert one with .to(dtype)")
         require(x.dtype.is_floating_point, f"expected floats, got {x.dtype}")
         return x.new(output_shape(self.settings, x.shape, w.shape))
 
@@ -79,6 +89,8 @@ class Convolution(_Bilinear):
 
 
 class ConvolutionInputGradient(_Bilinear):
+    """The gradient of a convolution's input, which has `shape`. Operands: (dy, w)."""
+
     shape: Shape
     any_output_strides = True
 
@@ -95,6 +107,8 @@ class ConvolutionInputGradient(_Bilinear):
 
 
 class ConvolutionWeightGradient(_Bilinear):
+    """The gradient of a convolution's weight, in `shape` and `dtype`. Operands: (dy, x)."""
+
     shape: Shape
     dtype: dtypes.dtype
 
@@ -110,6 +124,7 @@ class ConvolutionWeightGradient(_Bilinear):
         return ddy, self._input_gradient(ctx, 1, dy, ddw) if ctx.needs[1] else None
 
 
-# Eager training on a GPU is bound by the host, and a look-up here is quicker than interning.
+# Python's overhead limits eager training on a GPU, and these caches find an OpExpr more quickly
+# than its constructor does.
 _input_gradient_op = functools.lru_cache(1024)(ConvolutionInputGradient)
 _weight_gradient_op = functools.lru_cache(1024)(ConvolutionWeightGradient)

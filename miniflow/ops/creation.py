@@ -1,4 +1,4 @@
-"""New tensors."""
+"""Functors that make new tensors, such as `zeros`, `arange` and the `*_like` functions."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ __all__ = [
 
 
 class Options(TypedDict, total=False):
-    """How a new tensor differs from the one that it is modelled on."""
+    """The keyword arguments that override what a new tensor takes from an existing one."""
 
     dtype: dtypes.dtype | None
     device: devices.DeviceLike | None
@@ -46,6 +46,8 @@ class LikeOptions(Options, total=False):
 
 
 class Empty(OpExpr):
+    """Allocates a tensor laid out as `meta`, and leaves its values unset. It has no operands."""
+
     meta: Meta
 
     def infer(self) -> Meta:
@@ -64,7 +66,7 @@ def _ramp(start: Expr, step: Expr) -> Expr:
 
 
 def filled(meta: Meta, value: Operand) -> Tensor:
-    """A tensor laid out as `meta`, with one value throughout."""
+    """A new tensor laid out as `meta`, with every element set to `value`."""
     return Generate("full", _itself, meta)(value)
 
 
@@ -150,7 +152,12 @@ def zeros(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """A tensor of zeros."""
+    """A tensor of zeros. The sizes are separate arguments, or one sequence.
+
+    >>> flow.zeros(2, 3)
+    tensor([[0., 0., 0.],
+            [0., 0., 0.]])
+    """
     meta = new_meta("zeros", sizes if size is None else (*sizes, size), dtype, device)
     return filled(meta, 0).requires_grad_(requires_grad)
 
@@ -163,7 +170,11 @@ def ones(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """A tensor of ones."""
+    """A tensor of ones. The sizes are separate arguments, or one sequence.
+
+    >>> flow.ones(3, dtype=flow.int64)
+    tensor([1, 1, 1])
+    """
     meta = new_meta("ones", sizes if size is None else (*sizes, size), dtype, device)
     return filled(meta, 1).requires_grad_(requires_grad)
 
@@ -178,7 +189,13 @@ def arange(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """The numbers from `start` up to, but without, `end`. One argument is the end."""
+    """The numbers from `start` up to, but not including, `end`. A single argument is the end.
+
+    >>> flow.arange(4)
+    tensor([0, 1, 2, 3])
+    >>> flow.arange(0, 1, 0.25)
+    tensor([0.0000, 0.2500, 0.5000, 0.7500])
+    """
     bounds: Any = (0, start, step) if end is None else (start, end, step)
     start, end, step = (x.item() if hasattr(x, "item") else x for x in bounds)
     assert end is not None
@@ -192,7 +209,7 @@ def arange(
 
 
 def _between(start: Expr, end: Expr, last: Expr) -> Expr:
-    """The second half counts back from the end, so that both ends are exact."""
+    """An element of `linspace`. The second half counts back from `end`, so both ends are exact."""
     step = (end - start) / apply("maximum", last, 1)
     return where(2 * index() <= last, start + index() * step, end - (last - index()) * step)
 
@@ -249,7 +266,7 @@ def empty_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
 
 
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[LikeOptions]) -> Tensor:
-    """One value, in the shape, dtype and device of `input`."""
+    """A tensor filled with one value, with the shape, dtype and device of `input`."""
     meta, requires_grad = meta_like("full_like", input, **options)
     return filled(meta, _one_value("full_like", fill_value, meta)).requires_grad_(requires_grad)
 

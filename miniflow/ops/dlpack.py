@@ -18,7 +18,7 @@ from miniflow.runtime.storage import BorrowedStorage
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
-# DLPack's numbers: for devices, for CUDA's default stream and for "do not synchronise".
+# DLPack's codes for device types, for CUDA's default stream and for "do not synchronise".
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 
@@ -37,34 +37,50 @@ _DTYPES = {_type_code(dtype): dtype for dtype in dtypes.BY_NAME.values()}
 def _device(code: tuple[int, int]) -> devices.device:
     if code[0] not in (_CPU, _CUDA, _PINNED):
         raise BufferError(f"DLPack: expected a CPU or CUDA device, got device type {code[0]}")
-    return resolve(code[1]) if code[0] == _CUDA else devices.CPU
+    if code[0] != _CUDA:
+        return devices.CPU
+    resolve("cuda")  # raises with the reason if there is no usable GPU
+    from miniflow.runtime.cuda.gpus import usable_ordinals
+
+    if code[1] not in usable_ordinals():
+        raise BufferError(f"DLPack: miniflow cannot use the driver's GPU {code[1]}")
+    return resolve(usable_ordinals().index(code[1]))
 
 
 def _wait(device: devices.device, waiting: int | None, awaited: int | None) -> None:
-    """Have one stream of a GPU wait, on the GPU, for what another holds now. None is our own."""
+    """Make the stream `waiting` wait for the work now queued on `awaited`, without blocking Python.
+
+    None stands for miniflow's own stream.
+    """
     from miniflow.runtime.cuda.driver import check, cu
 
     backend: Any = backend_of(device)
-    backend.activate()
-    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    try:
-        check(cu.cuEventRecord(event, awaited or backend.stream))
-        check(cu.cuStreamWaitEvent(waiting or backend.stream, event, 0))
-    finally:
-        cu.cuEventDestroy(event)
+    with backend.entered():
+        event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            check(cu.cuEventRecord(event, awaited or backend.stream))
+            check(cu.cuStreamWaitEvent(waiting or backend.stream, event, 0))
+        finally:
+            cu.cuEventDestroy(event)
 
 
-def _drain(device: devices.device, only_ours: bool) -> None:
-    """Have the host wait for a GPU. A kernel's complaint stays, for the next read to raise."""
-    from miniflow.runtime.cuda.driver import check, cu
+def _drain(device: devices.device, only_ours: bool, kept: object = None) -> None:
+    """Block until a GPU is idle. An error from a kernel is kept for the next read to raise."""
+    from miniflow.runtime.cuda.driver import cu
 
     backend: Any = backend_of(device)
-    backend.activate()
-    check(cu.cuStreamSynchronize(backend.stream) if only_ours else cu.cuCtxSynchronize())
+    if only_ours:
+        backend.call(cu.cuStreamSynchronize, backend.stream)
+    else:
+        backend.wait_for_all_streams(kept)
 
 
 class _Loan:
-    """Keeps memory that crosses libraries. On a GPU, it is reused only after its last kernel."""
+    """Keeps memory alive while two libraries share it.
+
+    GPU memory is released only after the borrower's last kernel, so that its owner cannot reuse it
+    too early.
+    """
 
     def __init__(self, memory: object, device: devices.device, user: int | None) -> None:
         self.memory = memory
@@ -73,16 +89,17 @@ class _Loan:
 
     @staticmethod
     def _end(memory: object, device: devices.device, user: int | None) -> None:
-        """`user` is the borrower's stream, and None if we are the borrower."""
+        """`user` is the borrower's stream, or None if miniflow is the borrower."""
         if user == _LEGACY_STREAM:
             _wait(device, None, user)
-        else:  # any other stream of theirs may be gone by now, and the lender's is unknown
-            _drain(device, only_ours=user is None)
+        else:  # a borrower's other streams may be destroyed by now, and a lender's is unknown
+            _drain(device, only_ours=user is None, kept=memory)
 
 
 @method
 def __dlpack_device__(self: Tensor) -> tuple[int, int]:
-    return (_CUDA, self.device.index or 0) if self.is_cuda else (_CPU, 0)
+    backend: Any = backend_of(self.device)
+    return (_CUDA, backend.ordinal) if self.is_cuda else (_CPU, 0)
 
 
 @method
@@ -124,17 +141,20 @@ def __dlpack__(
 
 
 def to_dlpack(tensor: Tensor) -> Any:
-    """A capsule for one use, safe on CUDA's default stream. Prefer passing the tensor itself."""
+    """Export a tensor as a DLPack capsule, which can be used once, on CUDA's default stream.
+
+    Where the other library's `from_dlpack` accepts the tensor itself, prefer to pass that.
+    """
     return __dlpack__(tensor.detach())
 
 
 def from_dlpack(
     ext_tensor: Any, *, device: devices.DeviceLike | None = None, copy: bool | None = None
 ) -> Tensor:
-    """A tensor that shares the memory of another library's array, or of a capsule.
+    """A tensor that shares the memory of another library's array, or of a DLPack capsule.
 
     Memory that is marked read-only is copied. On a GPU, dropping the last view of the tensor waits
-    for our kernels, since its owner may then reuse it.
+    for miniflow's kernels to finish, because the other library may then reuse the memory.
     """
     if isinstance(ext_tensor, Tensor):
         x, is_read_only = ext_tensor.detach(), False
@@ -147,7 +167,7 @@ def from_dlpack(
 
 
 def is_foreign(value: object) -> bool:
-    """Whether it is a tensor of another framework, such as PyTorch."""
+    """Whether `value` is a tensor of another framework, such as PyTorch."""
     return hasattr(value, "__dlpack__") and hasattr(value, "detach") and not is_tensor(value)
 
 
@@ -157,7 +177,7 @@ def refuse_foreign(name: str, values: Iterable[object]) -> None:
 
 
 def borrowed(foreign: Any) -> Tensor:
-    """The values of another framework's tensor, without its history."""
+    """The values of another framework's tensor, without its autograd history."""
     return from_dlpack(foreign.detach())
 
 
@@ -167,7 +187,7 @@ def _capsule_of(producer: Any) -> Any:
     stream = None if device is devices.CPU else backend.stream
     try:
         return producer.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # from before DLPack 1.0
+    except TypeError:  # a producer from before DLPack 1.0 does not take max_version
         return producer.__dlpack__(stream=stream)
 
 
@@ -183,7 +203,7 @@ def _imported(source: Any) -> tuple[Tensor, bool]:
     backwards = any(stride < 0 and size > 1 for size, stride in zip(shape, strides or ()))
     if backwards or address % dtype.itemsize:
         raise BufferError("from_dlpack: expected aligned memory and no negative strides; copy it")
-    if is_capsule and device is not devices.CPU:  # its producer was never told our stream
+    if is_capsule and device is not devices.CPU:  # the producer was not told our stream
         _drain(device, only_ours=False)
     strides = None if strides is None else tuple(map(abs, strides))
     meta = Meta(shape, dtype, device, strides, aligned=address % ALIGNMENT == 0)

@@ -19,7 +19,10 @@ _ROWS = Indexing("embedding", axes=(0,), position=0)
 
 
 class Embedding(OpExpr):
-    """On (ids, weight)."""
+    """Looks up one row of `weight` for each id. Operands: (ids, weight).
+
+    Row `padding_idx` gets no gradient.
+    """
 
     padding_idx: int | None
     saved_inputs = (0,)
@@ -36,10 +39,13 @@ class Embedding(OpExpr):
 
 
 class EmbeddingGrad(OpExpr):
-    """On (dy, ids, addend): `addend`, or zeros, with each row of dy added where its id says.
+    """The gradient of an embedding's weight: adds each row of dy to the row that its id names.
 
-    The result may be given the very memory of a contiguous addend. Only the rows in use are then
-    touched, which is how a tied head's gradient and the embedding's come together.
+    Operands: (dy, ids, addend). The sums start from `addend`, or from zeros if that is None.
+
+    A graph may place the result in the memory of a contiguous addend, and then only the rows in use
+    are touched. That is how the gradient of an output layer with a tied weight is added to the
+    embedding's.
     """
 
     rows: int

@@ -14,7 +14,7 @@ from miniflow.core.op import Policy
 from miniflow.core.tensor import Operand, Tensor
 from miniflow.ops.dlpack import refuse_foreign
 from miniflow.ops.host import as_tensor
-from miniflow.ops.inplace import write
+from miniflow.ops.inplace import in_place_doc, write
 from miniflow.ops.pointwise import Formula, Result
 from miniflow.primitives.formula.expr import Expr, apply
 
@@ -33,18 +33,22 @@ class Binary(Protocol):
     def __call__(self, input: Operand, other: Operand) -> Tensor: ...
 
 
-def opcode(name: str) -> Callable[..., Expr]:
-    return lambda *operands: apply(name, *operands)
+def opcode(name: str, operands: int = 2) -> Callable[..., Expr]:
+    """The formula that consists of one opcode of csrc/common/opcodes.h."""
+    if operands == 1:
+        return lambda input: apply(name, input)
+    return lambda input, other: apply(name, input, other)
 
 
 def unary(
     name: str,
+    doc: str,
     function: Callable[[Expr], Expr] | None = None,
     result: Result = Result.FLOAT,
     policy: Policy = Policy.KEEP,
 ) -> Unary:
-    """Without a function, the op is the opcode of its name."""
-    expr = Formula(name, function or opcode(name), result, policy)
+    """Define an op of one operand. Without a `function`, its formula is the opcode `name`."""
+    expr = Formula(name, function or opcode(name, operands=1), result, policy)
 
     def functor(input: Tensor) -> Tensor:
         return dispatch(expr, input)
@@ -52,16 +56,17 @@ def unary(
     def in_place(self: Tensor) -> Tensor:
         return write(self, expr, self)
 
-    return _published(expr, functor, in_place)
+    return _published(expr, doc, functor, in_place)
 
 
 def binary(
     name: str,
+    doc: str,
     function: Callable[[Expr, Expr], Expr] | None = None,
     result: Result = Result.SAME,
     operator: str | None = None,
 ) -> Binary:
-    """`operator` is the middle of the special methods' names, such as "mul" for `*`."""
+    """Define an op of two operands. `operator` names its special methods: "mul" for `__mul__`."""
     expr = Formula(name, function or opcode(name), result)
 
     def functor(input: Operand, other: Operand) -> Tensor:
@@ -72,22 +77,26 @@ def binary(
 
     if operator:
         attach_operators(operator, expr, None if result is Result.BOOL else in_place)
-    return _published(expr, functor, in_place)
+    return _published(expr, doc, functor, in_place)
 
 
-def _published(op: Formula, functor: Any, in_place: Any) -> Any:
+def _published(op: Formula, doc: str, functor: Any, in_place: Any) -> Any:
     name, functor.op = op.name, op
     for function, public_name in ((functor, name), (in_place, f"{name}_")):
         function.__name__ = function.__qualname__ = public_name
         attach(public_name, function)
-    functor.__doc__ = f"`{name}`, element by element, as in PyTorch."
+    functor.__doc__ = op.function.__doc__ = doc  # `miniflow ops` shows the function's docstring
+    in_place.__doc__ = in_place_doc(name)
     return functor
 
 
 def attach_operators(name: str, functor: Any, in_place: Callable[..., Tensor] | None) -> None:
-    """Comparisons have no `in_place`, and no reflected form either: Python swaps them itself."""
+    """Give Tensor an operator's special methods, such as `__add__`, `__radd__` and `__iadd__`.
 
-    is_op = isinstance(functor, Formula)  # calling `dispatch` by name saves 2% of `a + b`
+    A comparison passes no `in_place`, and gets no reflected method either, because Python reflects
+    a comparison by swapping its operands.
+    """
+    is_op = isinstance(functor, Formula)  # calling `dispatch` directly saves 2% of `a + b`
 
     def forward(self: Tensor, other: Operand) -> Tensor:
         if not isinstance(other, _OPERAND_TYPES):

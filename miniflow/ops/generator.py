@@ -1,4 +1,8 @@
-"""Random state. A generator deals out Philox keys, one for each random op that runs."""
+"""Random state. A generator hands out one key for each random op that runs.
+
+The kernels use Philox, a counter-based generator, to turn the key and an element's position into
+random bits.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ def _signed(x: int) -> int:
 
 
 def at_each_run(change: Callable[[], object]) -> None:
-    """Change a stream now or, in a graph, at this point among the draws of each replay."""
+    """Call `change` now. In a graph, call it at every replay, in order with the random draws."""
 
     def draw() -> int:
         change()
@@ -61,15 +65,24 @@ def _refuse_in_graph(name: str) -> None:
 
 
 class Generator:
-    """A stream of random numbers. It serves every device, and gives each the same bits."""
+    """A stream of random numbers. One generator serves every device, with the same bits on each."""
 
     def __init__(self, device: devices.DeviceLike = "cpu") -> None:
         self.device = devices.device(device)
         self._restore(_FIRST_SEED, 0)
-        self.manual_seed(_FIRST_SEED)  # in a graph, each replay starts afresh too
+        self.manual_seed(_FIRST_SEED)  # inside a graph, this also reseeds at each replay
 
     def manual_seed(self, seed: int) -> Generator:
-        """Restart the stream from `seed`."""
+        """Restart the stream from `seed`, so that the same random numbers follow.
+
+        `flow.manual_seed` is this method of the default generator.
+
+        >>> _ = flow.manual_seed(0)
+        >>> first = flow.rand(3)
+        >>> _ = flow.manual_seed(0)
+        >>> flow.equal(flow.rand(3), first)
+        True
+        """
         seed = operator.index(seed)
         if not -_WORD // 2 <= seed < _WORD:
             raise ArgumentError(f"manual_seed: the seed must fit in 64 bits, got {seed}")
@@ -86,6 +99,7 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
+        """The seed that the stream last started from."""
         return self._seed
 
     def get_state(self) -> Tensor:
@@ -94,6 +108,7 @@ class Generator:
         return tensor([_signed(self._seed), self._draws], device=devices.CPU)
 
     def set_state(self, state: Tensor) -> Generator:
+        """Return the stream to a position that `get_state` recorded."""
         values = state.tolist()
         if not (isinstance(values, list) and [type(value) for value in values] == [int, int]):
             raise ArgumentError("set_state: expected a tensor that get_state returned")
@@ -115,7 +130,7 @@ get_rng_state, set_rng_state = default_generator.get_state, default_generator.se
 
 
 def draw_key(generator: Generator | None = None) -> Any:
-    """The key operand for one random op. In a graph it is live, so each replay draws anew."""
+    """The key operand for one random op. In a graph it is a live number: new at each replay."""
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"generator must be a miniflow.Generator, got {type(generator).__name__}")
     source = (generator or default_generator)._next_key

@@ -1,6 +1,7 @@
-"""Matrix products over groups of rows whose bounds are in a tensor, as routed experts need.
+"""Matrix products over groups of rows, as the experts of a mixture-of-experts layer need.
 
-No shape depends on the bounds, so a graph holds these ops whatever the routing.
+A tensor holds the bounds of the groups. No shape depends on its values, so one graph serves every
+routing of tokens to experts.
 """
 
 from __future__ import annotations
@@ -42,10 +43,11 @@ _COUNT = Formula("group_size", _count, Result.SAME)
 
 
 class _Grouped(OpExpr):
-    """On (a, b, ends): group g is the rows from ends[g - 1] up to ends[g].
+    """Operands: (a, b, ends). Group g is the rows from ends[g - 1] up to ends[g].
 
-    The CPU reads the bounds as it runs, and does one product for each group. A GPU cannot wait for
-    them, so `decompose` pads the groups to whole blocks, and does one batched product.
+    The CPU reads the bounds as it runs, and does one product for each group. On a GPU, reading them
+    would stall the host, so `decompose` pads the groups to whole blocks and does one batched
+    product.
     """
 
     policy = Policy.HALF
@@ -65,12 +67,16 @@ class _Grouped(OpExpr):
         plan.add(HostStep(self.name, run))
 
     def multiply(self, a: Tensor, b: Tensor, groups: list[slice], y: Tensor) -> None:
-        """The last slice has the rows that are in no group."""
+        """Write each group's product into y. The last slice has the rows that are in no group."""
         raise NotImplementedError
 
 
 class GroupedMatmul(_Grouped):
-    """Each group of the rows of a, times its own matrix of b."""
+    """Multiplies each group of the rows of a by its own matrix, b[g].
+
+    Operands: (a, b, ends), of shapes (M, K), (G, K, N) and (G,). Group g is the rows from ends[g -
+    1] up to ends[g]. The result is (M, N).
+    """
 
     def infer(self, a: Meta, b: Meta, ends: Meta) -> Meta:
         _check(a, b, ends, a.shape[1] == b.shape[1] and ends.shape == b.shape[:1])
@@ -97,7 +103,10 @@ class GroupedMatmul(_Grouped):
 
 
 class GroupedOuter(_Grouped):
-    """For each group, its rows of a, transposed, times its rows of b."""
+    """a[rows].T @ b[rows] for each group of rows: the weight gradient of a grouped matmul.
+
+    Operands: (a, b, ends), of shapes (M, K), (M, N) and (G,). The result is (G, K, N).
+    """
 
     def infer(self, a: Meta, b: Meta, ends: Meta) -> Meta:
         _check(a, b, ends, a.shape[0] == b.shape[0])
@@ -121,7 +130,7 @@ class GroupedOuter(_Grouped):
 
 
 class _MatmulInto(OpExpr):
-    """On (y, a, b): y = a @ b."""
+    """Writes a @ b into the existing tensor y, as one group's product. Operands: (y, a, b)."""
 
     writes = (0,)
 
@@ -147,12 +156,13 @@ def _check(a: Meta, b: Meta, ends: Meta, fits: bool) -> None:
 
 
 class _Blocks:
-    """The rows in blocks of one size, where each group begins a block and zeros fill it up."""
+    """Arranges rows in blocks of one size. Each group starts a new block, padded with zeros."""
 
     def __init__(self, ends: Tensor, length: int) -> None:
-        # Blocks of the average group's size at most double both the rows and the matrices.
+        # With blocks as large as the average group, padding at most doubles the number of rows,
+        # and there are at most twice as many blocks as groups.
         self.size = max(ceil_div(length, len(ends)), 1)
-        self.size += -self.size % 8 * (self.size > 8)  # which tensor cores like
+        self.size += -self.size % 8 * (self.size > 8)  # tensor cores prefer a multiple of 8
         busy = min(len(ends), length)
         count = max(busy + (length - busy) // self.size, 1)
 
@@ -160,7 +170,7 @@ class _Blocks:
         starts = cat([ends.new_zeros(1), ends[:-1]])
         blocks = (_COUNT(starts, ends, length) + self.size - 1) // self.size
         last_blocks = blocks.cumsum(0)
-        shifts = (last_blocks - blocks) * self.size - starts  # from a group's rows to their places
+        shifts = (last_blocks - blocks) * self.size - starts  # padded position minus row number
 
         def group_of(bounds: Tensor, positions: Tensor) -> Tensor:
             return (positions.unsqueeze(1) >= bounds[:-1]).sum(1)
@@ -192,11 +202,12 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: dtypes.dtype | None = None,
 ) -> Tensor:
-    """One matrix product for each group. `offs` has the groups' ends, and is never read back.
+    """One matrix product for each group. `offs` holds the index at which each group ends.
 
-    It cuts whichever operand is a matrix: (M, K) by rows against (G, K, N), (K, N) by columns
-    against (G, M, K), or (M, K) and (K, N) along K, which gives (G, M, N). What lies past the last
-    end counts as zero. Two operands of three dims need no `offs`.
+    `offs` cuts whichever operand has two dims: (M, K) by rows against (G, K, N), (K, N) by columns
+    against (G, M, K), or both (M, K) and (K, N) along K, which gives (G, M, N). Whatever lies past
+    the last end counts as zero. Two operands of three dims need no `offs`. A GPU never copies
+    `offs` back to the host.
     """
     require_tensor("grouped_mm", mat_a)
     require_tensor("grouped_mm", mat_b)

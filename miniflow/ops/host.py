@@ -1,4 +1,4 @@
-"""Values in from Python and NumPy, and back out."""
+"""Conversions between tensors and Python's numbers, lists and NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from miniflow.runtime.storage import BorrowedStorage
 
 __all__ = ["as_tensor", "from_numpy", "tensor"]
 
-_WIDENED = (np.uint16, np.uint32)  # what token files often hold; they become int64
+_WIDENED = (np.uint16, np.uint32)  # common in token files; they are converted to int64
 
 
 def numpy_dtype(dtype: dtypes.dtype) -> np.dtype[Any]:
@@ -31,7 +31,7 @@ def numpy_dtype(dtype: dtypes.dtype) -> np.dtype[Any]:
 
 
 def from_numpy(array: np.ndarray[Any, Any], /) -> Tensor:
-    """A CPU tensor that shares the array's memory, unless that is read-only, uint16 or uint32."""
+    """A CPU tensor that shares the array's memory, unless it is read-only, uint16 or uint32."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
     if array.dtype in _WIDENED or not array.flags.writeable:
@@ -64,7 +64,14 @@ def tensor(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """A copy of `data`: a number, nested sequences, a NumPy array or a tensor."""
+    """A new tensor with a copy of `data`: a number, nested sequences, a NumPy array or a tensor.
+
+    >>> flow.tensor([[1, 2], [3, 4]])
+    tensor([[1, 2],
+            [3, 4]])
+    >>> flow.tensor([0.5], requires_grad=True)
+    tensor([0.5000], requires_grad=True)
+    """
     device = devices.defaults.stack[-1] if device is None else device
     if isinstance(data, Tensor):
         copied = to(data.detach(), device=device, dtype=dtype, copy=True)
@@ -76,7 +83,8 @@ def tensor(
     if array.dtype in _WIDENED:
         array = array.astype(np.int64)
     if array.dtype.kind in "OSU":
-        raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {array.dtype} data")
+        got = "other objects or larger integers" if array.dtype.kind == "O" else "strings"
+        raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {got}")
     if not _is_shareable(array):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if dtype is None and array.dtype in (np.float64, np.complex128) and not _holds_float64(data):
@@ -100,18 +108,18 @@ def _on_the_host(data: Any) -> Any:
     if not isinstance(data, Tensor):
         return data
     values = read(data, "tensor()")
-    return values.reshape(()) if values.size == 1 else values  # PyTorch takes it for a number
+    return values.reshape(()) if values.size == 1 else values  # a number, as in PyTorch
 
 
 def _holds_float64(data: Any) -> bool:
-    """Whether the data asks for float64, which Python's own floats do not."""
+    """Whether the data has a float64 dtype of its own. Python's floats get the default dtype."""
     return str(getattr(_first_item(data), "dtype", "")).endswith(("float64", "complex128"))
 
 
 def as_tensor(
     data: Any, dtype: dtypes.dtype | None = None, device: devices.DeviceLike | None = None
 ) -> Tensor:
-    """Like `tensor`, but shares memory and history wherever it can."""
+    """Like `tensor`, but shares memory and autograd history with `data` wherever it can."""
     is_array = isinstance(data, np.ndarray) and data.dtype not in _WIDENED
     if is_array and _is_shareable(data) and not thread.modes.tracer:
         data = from_numpy(data)
@@ -135,7 +143,11 @@ class _Memory:
 
 
 def read(x: Tensor, reader: str) -> np.ndarray[Any, Any]:
-    """The values, on the host. `reader` names the caller, for a graph that must refuse."""
+    """The tensor's values as an array on the host.
+
+    A graph cannot read a value that it has yet to compute, and `reader` names the caller in that
+    error.
+    """
     if tracer := thread.modes.tracer:
         x = tracer.constant(x, reader)
     if x.device is not devices.CPU:
@@ -165,13 +177,19 @@ def tolist(input: Tensor) -> Any:
 
 def _only_value(x: Tensor, reader: str) -> Any:
     if x.numel() != 1:
-        raise ArgumentError(f"{reader}: expected one element, got shape {tuple(x.shape)}")
+        hint = "any() or all()" if reader == "bool()" else "sum() or mean(), or use tolist()"
+        got = f"got shape {tuple(x.shape)}" + f": reduce it first with {hint}" * (x.numel() > 0)
+        raise ArgumentError(f"{reader}: expected one element, {got}")
     return read(x, reader).item()
 
 
 @method
 def item(input: Tensor) -> Any:
-    """The one element, as a Python number. On a GPU this waits for it."""
+    """The only element, as a Python number. On a GPU, this waits until it has been computed.
+
+    >>> flow.tensor([1.0, 2.0]).sum().item()
+    3.0
+    """
     return _only_value(input, "item()")
 
 
@@ -198,7 +216,7 @@ def __int__(input: Tensor) -> int:
 @method
 def __index__(input: Tensor) -> int:
     if input.dtype._is_differentiable or input.numel() != 1:
-        raise TypeError(f"only one integer can be an index or a size, got {input._meta}")
+        raise TypeError(f"an index or a size must be a single integer, got {input._meta}")
     return operator.index(_only_value(input, "use as an index"))
 
 

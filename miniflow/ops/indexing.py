@@ -1,4 +1,4 @@
-"""Take and Put: the two ops behind indexing by tensors, gather, scatter and their kin."""
+"""Take and Put: the two ops behind indexing by tensors, `gather`, `scatter` and the like."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from miniflow.core.modes import are_deterministic_algorithms_enabled
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Operand, Tensor
+from miniflow.ops.arguments import broadcasts_to
 from miniflow.ops.creation import filled
 from miniflow.ops.inplace import copy_, is_recorded
 from miniflow.primitives import indexing as planner
@@ -21,7 +22,7 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan
 
-# What sums are kept in, since very many values may meet in one place.
+# The dtype in which sums accumulate, since very many values may be added to one element.
 _WIDEST = {
     dtypes.float32: dtypes.float64,
     dtypes.float64: dtypes.float64,
@@ -30,10 +31,11 @@ _WIDEST = {
 
 
 class Indexing(NamedTuple):
-    """Which elements of x some index tensors pick: one index for each of `axes`.
+    """Describes which elements of x some index tensors pick. There is one index for each of `axes`.
 
-    The picked values have x's other axes, with the indices' common shape inserted at `position`.
-    With no position they have the shape of the one index, as in `gather`.
+    The picked values have the other axes of x, with the indices' broadcast shape inserted at
+    `position`. If `position` is None there is one index, and the values have its shape, as in
+    `gather`.
     """
 
     name: str  # of the function that the user called
@@ -47,12 +49,14 @@ class Indexing(NamedTuple):
         return self.position is None and not self.wraps
 
     def shape(self, x: Meta, indices: Sequence[Meta]) -> Shape:
-        """Check the indices, and give the shape of what they pick."""
+        """Check the indices, and return the shape of the values that they pick."""
         most = constant("kMaxIndices")
         require(len(indices) <= most, f"expected at most {most} index tensors, got {len(indices)}")
         for index in indices:
             is_valid = index and not index.is_number and index.dtype in (dtypes.int64, dtypes.int32)
-            require(is_valid, f"an index must be an int64 or int32 tensor, got {index}")
+            if not is_valid:
+                hint = ": convert it with .long()" * bool(index and not index.is_number)
+                raise ArgumentError(f"an index must be an int64 or int32 tensor, got {index}{hint}")
         if self.position is not None:
             try:
                 common = broadcast_shapes(*(index.shape for index in indices))
@@ -61,10 +65,11 @@ class Indexing(NamedTuple):
             return self._around(x.shape, common)
         (index,), (axis,) = indices, self.axes
         sizes = enumerate(zip(index.shape, x.shape))
-        fits = max(index.ndim, 1) == max(x.ndim, 1) and all(
-            i == axis or n <= room for i, (n, room) in sizes
-        )
-        require(fits, f"the index must fit in {tuple(x.shape)} except in dim {axis}, got {index}")
+        got = f"got index {tuple(index.shape)} and input {tuple(x.shape)}"
+        same_dims = max(index.ndim, 1) == max(x.ndim, 1)
+        require(same_dims, f"the index must have as many dims as the input, {got}")
+        fits = all(i == axis or n <= room for i, (n, room) in sizes)
+        require(fits, f"the index must fit in the input except in dim {axis}, {got}")
         return index.shape
 
     def _around(self, of_x: Shape, inserted: Shape) -> Shape:
@@ -90,7 +95,10 @@ class Indexing(NamedTuple):
 
 
 class Take(OpExpr):
-    """On (x, *indices): the picked elements."""
+    """Reads the elements of x that index tensors pick, as `x[indices]` and `gather` do.
+
+    Operands: (x, *indices). `indexing` says which axes the indices apply to.
+    """
 
     name: str
     indexing: Indexing
@@ -113,21 +121,26 @@ class Take(OpExpr):
 
 
 class Put(OpExpr):
-    """On (x, values, *indices): x, with the values stored or combined into the picked places."""
+    """A copy of x, with values written to the places that index tensors pick, as `scatter` does.
+
+    Operands: (x, values, *indices). If `combine` is set, each value is combined with the element
+    that is there, and does not replace it.
+    """
 
     name: str
     indexing: Indexing
     combine: str | None  # "sum", "prod", "max" or "min"
-    last_wins: bool  # even on a GPU, among stored values that meet
+    last_wins: bool  # if several values go to one place, the last one stays, even on a GPU
 
     def infer(self, x: Meta, values: Meta, *indices: Meta) -> Any:
         if values is None:
             raise TypeError("expected a tensor or a number, got None")
         shape = self.indexing.shape(x, indices)
-        fits = broadcast_shapes(values.shape, shape) == shape
-        require(fits, f"the values must broadcast to {tuple(shape)}, got {tuple(values.shape)}")
+        wanted = f"{tuple(shape)}, the shape that the indices pick"
+        fits = broadcasts_to(values.shape, shape)
+        require(fits, f"the values must broadcast to {wanted}, got {tuple(values.shape)}")
         matches = values.dtype is x.dtype or not values.ndim
-        require(matches, f"the values must have the dtype {x.dtype}, got {values.dtype}")
+        require(matches, f"the values must have the target's dtype {x.dtype}, got {values.dtype}")
         return x.dense()
 
     def plan(self, plan: Plan, x: Buffer, values: Buffer, *buffers: Buffer) -> None:
@@ -170,7 +183,7 @@ class Put(OpExpr):
 
 
 def _is_worth_widening(y: Buffer, places: planner.Places) -> bool:
-    """Whether copying all of y to a wide dtype and back costs less than sorting the indexing."""
+    """Whether copying all of y to a wide dtype and back costs less than sorting the indices."""
     shape = places.table.shape
     by_rows = shape and not any(strides[-1] for strides in places.strides[1:])
     sorted_picks = places.table.meta.numel // (max(shape[-1], 1) if by_rows else 1)
@@ -193,6 +206,11 @@ def _product_gradients(
 
 
 class PutInPlace(Put):
+    """Like `put`, but writes into x itself, as `x[indices] = values` does.
+
+    Operands: (x, values, *indices).
+    """
+
     writes = (0,)
 
     def infer(self, x: Meta, values: Meta, *indices: Meta) -> tuple[()]:
@@ -229,7 +247,7 @@ def put_(
     values: Operand,
     combine: str | None = None,
 ) -> Tensor:
-    """`put`, into x itself."""
+    """`put` in place: write into x itself."""
     operands = [
         each.clone() if isinstance(each, Tensor) and each._storage is x._storage else each
         for each in (values, *indices)
@@ -242,12 +260,14 @@ def put_(
 
 
 class Ranked(NamedTuple):
+    """The result of `max`, `sort`, `topk` and the like: values, and their positions along a dim."""
+
     values: Tensor
     indices: Tensor
 
 
 def ranked(name: str, x: Tensor, axis: int, indices: Tensor, keepdim: bool = True) -> Ranked:
-    """The values at some positions along an axis, which also gives them their gradient."""
+    """Gather the values at `indices` along an axis. The gather makes them differentiable."""
     values = take(x, Indexing(name, (axis,), None, distinct=True), [indices])
     return (
         Ranked(values, indices) if keepdim else Ranked(values.squeeze(axis), indices.squeeze(axis))

@@ -1,6 +1,7 @@
 """Writes into existing tensors, and what they mean for autograd.
 
-Only `copy_` has a gradient. An in-place op that must be recorded is its plain form and a `copy_`.
+`copy_` is the only write that has a gradient. When autograd must record another in-place op, the op
+runs out of place and `copy_` stores its result.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from miniflow.core.modes import thread
 from miniflow.core.node import Context, Node
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import UNTRACKED, Operand, Tensor
+from miniflow.ops.arguments import broadcasts_to
 from miniflow.ops.complex_views import view_as_complex, view_as_real
 from miniflow.ops.creation import Empty
 from miniflow.ops.dlpack import borrowed, is_foreign
@@ -29,9 +31,17 @@ from miniflow.primitives.formula.expr import Expr, load
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.plan import Plan
 
+CHANGED_LEAF = (
+    "a leaf that requires grad can only change in place under no_grad(): update a parameter inside "
+    "`with no_grad():`, or change a clone() of it"
+)
+
 
 class Assign(Pointwise):
-    """The operand as it is; `Update` converts it to any dtype."""
+    """Passes its one operand through unchanged. It is the formula that `copy_` gives to Update.
+
+    Update converts the result to the target's dtype, whatever that is.
+    """
 
     name = "copy"
 
@@ -40,7 +50,11 @@ class Assign(Pointwise):
 
 
 class Update(OpExpr):
-    """Writes `source(*operands)` into a target, the operand before them."""
+    """Runs the elementwise op `source` and writes the result into an existing tensor.
+
+    Operands: (target, *the operands of `source`). In-place methods such as `add_` and `copy_` are
+    this op.
+    """
 
     name: str
     source: Pointwise
@@ -60,26 +74,31 @@ class Update(OpExpr):
         formulas = self.source.formulas(*(buffer.meta for buffer in operands))
         elementwise(plan, formulas, operands, [target])
 
-    def details(self) -> str:
-        return self.source.details()
-
     def __repr__(self) -> str:
         return self.name
 
 
 def _check_shape(target: Meta, shape: tuple[int, ...]) -> None:
-    fits = broadcast_shapes(target.shape, shape) == target.shape
-    require(fits, f"a result of shape {tuple(shape)} does not fit in {tuple(target.shape)}")
+    if not broadcasts_to(shape, target.shape):
+        written = f"the tensor that is written, of shape {tuple(target.shape)}"
+        raise ArgumentError(f"a result of shape {tuple(shape)} does not fit in {written}")
 
 
 def _check_dtype(target: Meta, dtype: dtypes.dtype) -> None:
-    require(dtype._kind <= target.dtype._kind, f"a {dtype} result does not fit in {target.dtype}")
+    if dtype._kind > target.dtype._kind:
+        raise ArgumentError(
+            f"a {dtype} result does not fit in the {target.dtype} tensor that is written: "
+            "use the form that is not in place, or convert the tensor first"
+        )
 
 
 class Overwrite(OpExpr):
-    """A write, as autograd sees it: from (base, source) to the new base. It never launches."""
+    """The node that autograd records for a write. It never launches a kernel.
 
-    region: Region | None  # None for all of the base
+    Operands: (base, source). Its output stands for the base after the write.
+    """
+
+    region: Region | None  # the part of the base that is written, or None for all of it
     takes_complex = True
 
     def infer(self, base: Meta, source: None) -> Meta:
@@ -95,7 +114,7 @@ class Overwrite(OpExpr):
 
 
 def is_recorded(*operands: Any) -> bool:
-    """Whether autograd would record an op on these."""
+    """Whether autograd would record an op on these operands."""
     return thread.modes.grad_enabled and any(
         isinstance(x, Tensor) and (x.requires_grad or x._base_edge is UNTRACKED) for x in operands
     )
@@ -111,14 +130,15 @@ def apart_from(target: Tensor, x: Any) -> Any:
 
 
 def write(target: Tensor, source: Pointwise, *operands: Any) -> Tensor:
-    """target = source(*operands), in one kernel where autograd need not know."""
+    """Store source(*operands) in `target`. It takes one kernel unless autograd must record it."""
     if not (target.dtype._is_differentiable and is_recorded(target, *operands)):
         if not target.dtype._is_differentiable:
             operands = tuple(x.detach() if isinstance(x, Tensor) else x for x in operands)
         Update(f"{source.name}_", source)(target, *(apart_from(target, x) for x in operands))
         return target
     result = source(*operands)
-    # The gradient may need values that are about to go. A complex op is several nodes.
+    # If the gradient reads values that the write will destroy, compute again from copies. A complex
+    # op records several nodes, which `_saves` cannot see, so it always uses copies.
     if _saves(result.grad_fn, target) or result.dtype.is_complex:
         result = source(*(x.clone() if _shares(x, target) else x for x in operands))
     return copy_(target, result)
@@ -135,7 +155,7 @@ def _saves(node: Node | None, target: Tensor) -> bool:
 
 @method
 def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
-    """Take the values of `src`, broadcast, and from any dtype or device."""
+    """Write the values of `src` into this tensor. `src` broadcasts, from any dtype or device."""
     if not isinstance(src, Tensor):
         if is_foreign(src):
             return copy_(self, borrowed(src), non_blocking)
@@ -146,9 +166,12 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
         return write(self, Assign(), src)
     base = self if self._base is None else self._base
     if self._base_edge is UNTRACKED:
-        raise RuntimeError("a view made under no_grad cannot be changed in place outside no_grad")
+        raise RuntimeError(
+            "a view made under no_grad cannot be changed in place outside no_grad: "
+            "make the view and change it in the same mode"
+        )
     if base.requires_grad and base.is_leaf:
-        raise RuntimeError("a leaf that requires grad can only change in place under no_grad()")
+        raise RuntimeError(CHANGED_LEAF)
     if base.dtype is not self.dtype:
         return _copy_into_retyped(self, base, src)
     if tracer := thread.modes.tracer:
@@ -164,7 +187,7 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
 
 
 def _copy_into_retyped(view: Tensor, base: Tensor, src: Operand) -> Tensor:
-    """A recorded write, where one of the two is complex and the other its pairs of reals."""
+    """A write that autograd records, to a complex view of a real base or the reverse."""
     if view.dtype.is_complex:
         copy_(view_as_real(view), view_as_real(copy_(Empty(view._meta.new())(), src)))
     else:
@@ -177,6 +200,7 @@ def _copy_into_retyped(view: Tensor, base: Tensor, src: Operand) -> Tensor:
 
 @method
 def fill_(self: Tensor, value: Operand) -> Tensor:
+    """Set every element to `value`, a number or a 0-d tensor."""
     if isinstance(value, Tensor) and value.ndim:
         raise ArgumentError(f"fill_: expected a number or a 0-d tensor, got {value._meta}")
     return copy_(self, value)
@@ -184,7 +208,13 @@ def fill_(self: Tensor, value: Operand) -> Tensor:
 
 @method
 def zero_(self: Tensor) -> Tensor:
+    """Set every element to zero."""
     return copy_(self, 0)
+
+
+def in_place_doc(name: str) -> str:
+    """The docstring of the method `name_`."""
+    return f"`{name}` in place: write the result into this tensor, and return this tensor."
 
 
 def with_in_place(functor: Functor) -> Functor:
@@ -201,5 +231,6 @@ def with_in_place(functor: Functor) -> Functor:
             raise ArgumentError(f"{functor.__name__}_: {error}") from None
         return copy_(self, result)
 
+    in_place.__doc__ = in_place_doc(functor.__name__)
     attach(f"{functor.__name__}_", in_place)
     return method(functor)

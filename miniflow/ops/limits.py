@@ -34,7 +34,7 @@ def integer_range(dtype: dtypes.dtype) -> tuple[int, int]:
 
 
 def check_fits(name: str, value: object, dtype: dtypes.dtype) -> None:
-    """Refuse a number that an integer dtype would garble. As in PyTorch, -1 wraps in uint8."""
+    """Raise if a number overflows an integer dtype. As in PyTorch, -1 may wrap around in uint8."""
     if dtype._kind is dtypes.Kind.INTEGER and isinstance(value, int | float):
         least, greatest = integer_range(dtype)
         if not (least or -greatest) <= value <= greatest:
@@ -48,7 +48,7 @@ class _Info:
 
 
 class finfo(_Info):
-    """The limits of a floating dtype."""
+    """The limits of a floating dtype: `bits`, `eps`, `max`, `min`, `tiny` and `resolution`."""
 
     def __init__(self, type: dtypes.dtype | None = None) -> None:
         dtype = dtypes.checked_dtype("finfo", type, get_default_dtype())
@@ -65,7 +65,7 @@ class finfo(_Info):
 
 
 class iinfo(_Info):
-    """The limits of an integer dtype."""
+    """The limits of an integer dtype: `bits`, `min` and `max`."""
 
     def __init__(self, type: dtypes.dtype) -> None:
         dtype = dtypes.checked_dtype("iinfo", type, dtypes.bool_)
@@ -77,7 +77,7 @@ class iinfo(_Info):
 
 
 def get_default_dtype() -> dtypes.dtype:
-    """The dtype of new floating tensors, and of Python's floats beside integer tensors."""
+    """The dtype of new floating tensors, and of an integer tensor combined with a Python float."""
     return dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT]
 
 
@@ -87,7 +87,7 @@ def set_default_dtype(d: dtypes.dtype, /) -> None:
         raise TypeError(f"set_default_dtype: expected a floating dtype, got {d!r}")
     dtypes.DEFAULT_OF_KIND[dtypes.Kind.FLOAT] = d
     dtypes.DEFAULT_OF_KIND[dtypes.Kind.COMPLEX] = dtypes.complex_of(d)
-    prepare.cache_clear()  # both hold dtypes that followed from the old default
+    prepare.cache_clear()  # both caches hold dtypes that came from the old default
     make_plan.cache_clear()
 
 

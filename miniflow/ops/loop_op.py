@@ -1,4 +1,4 @@
-"""Ops that can say what they compute as formulas. A graph fuses neighbours into one kernel."""
+"""Ops that describe their work as formulas, so that a graph can fuse neighbours into one kernel."""
 
 from __future__ import annotations
 
@@ -18,23 +18,25 @@ from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan
 
-WIDEST_ROW = 1 << 18  # that one task takes alone
-WIDEST_SUMMED_ROW = 1 << 13  # whose column sums fit in a team's registers
+# One task reduces a whole row, which limits the row's width. If the loop also sums down the
+# columns, those sums must fit in the registers of the threads that share the row.
+WIDEST_ROW = 1 << 18
+WIDEST_SUMMED_ROW = 1 << 13
 
 
 class Loop(NamedTuple):
-    """A formula for each output, at every element of `shape`. `load(i)` reads operand i."""
+    """A formula for each output, at each element of `shape`. `load(i)` reads operand i."""
 
     shape: Shape
     formulas: Sequence[Expr | None]
     row: Shape = ()  # the axes that reductions go along, outermost first
-    # Operands and outputs broadcast to the shape. For those that line up in another way: the axis
-    # of each of their dims, by position among the operands followed by the outputs.
+    # Operands and outputs normally broadcast to the shape. For one that lines up in another way,
+    # this maps its position in (*operands, *outputs) to the loop's axis for each of its dims.
     axes: Mapping[int, Sequence[int]] = {}
 
     @property
     def given(self) -> tuple[Expr, ...]:
-        """The formulas, without a None for each output that is left out."""
+        """The formulas of the outputs that are computed, skipping those that are None."""
         return tuple(formula for formula in self.formulas if formula is not None)
 
     def strides(self, position: int, meta: Meta) -> Strides:
@@ -52,7 +54,7 @@ class Loop(NamedTuple):
     def bound(
         self, operands: Sequence[Buffer | None], outputs: Sequence[Buffer | None]
     ) -> BoundLoop:
-        """The formula of an output that is None is left out."""
+        """This loop with buffers for its operands and outputs. None outputs are dropped."""
 
         def placed(position: int, x: Buffer | None) -> Any:
             if x is None or position not in self.axes:
@@ -87,12 +89,16 @@ def row_is_innermost(shape: Shape, strides: Strides, row: Shape) -> bool:
 
 
 class LoopOp(OpExpr):
-    """With reductions along a row, as in a norm, such an op is an *anchor* for its neighbours."""
+    """An op that can be written as a Loop of formulas.
+
+    If the formulas reduce along a row, as a norm's do, the op is an *anchor*: a graph fuses the
+    elementwise ops before and after it into its kernel.
+    """
 
     def loops(self, *args: Any, **kwargs: Any) -> list[Loop]:
         """`loops(self, *operand metas)`: the ways to write the op as formulas, the best first.
 
-        There may be none, if the op has a `plan` of its own.
+        The list may be empty if the op has a `plan` of its own.
         """
         raise NotImplementedError
 

@@ -26,7 +26,7 @@ __all__ = [
 
 
 class OfFloats(Formula):
-    """A formula that refuses integers, as PyTorch's does, instead of converting them."""
+    """A Formula that refuses integer tensors, as PyTorch's op does, instead of converting them."""
 
     def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
         dtype = result_dtype([meta for meta in metas if not meta.is_number] or metas)
@@ -34,21 +34,38 @@ class OfFloats(Formula):
         return super().formulas(*metas)
 
 
-expm1, log1p = unary("expm1", policy=Policy.FLOAT32), unary("log1p", policy=Policy.FLOAT32)
-log2, log10 = unary("log2", policy=Policy.FLOAT32), unary("log10", policy=Policy.FLOAT32)
-exp2 = unary("exp2", lambda x: apply("pow", 2, x))
-tan, erfinv = unary("tan", policy=Policy.FLOAT32), unary("erfinv", policy=Policy.FLOAT32)
-asin, acos = unary("asin", policy=Policy.FLOAT32), unary("acos", policy=Policy.FLOAT32)
-sinh, cosh = unary("sinh", policy=Policy.FLOAT32), unary("cosh", policy=Policy.FLOAT32)
-asinh, acosh, erfc = unary("asinh"), unary("acosh"), unary("erfc")
-atan = unary("atan", lambda x: apply("atan2", x, 1))
-atanh = unary("atanh", lambda x: 0.5 * (apply("log1p", x) - apply("log1p", -x)))
-deg2rad = unary("deg2rad", lambda x: x * (math.pi / 180))
-rad2deg = unary("rad2deg", lambda x: x * (180 / math.pi))
+expm1 = unary("expm1", "exp(x) - 1 for each element x, accurate near 0.", policy=Policy.FLOAT32)
+log1p = unary("log1p", "log(1 + x) for each element x, accurate near 0.", policy=Policy.FLOAT32)
+log2 = unary("log2", "The base-2 logarithm of each element.", policy=Policy.FLOAT32)
+log10 = unary("log10", "The base-10 logarithm of each element.", policy=Policy.FLOAT32)
+exp2 = unary("exp2", "2 ** x for each element x.", lambda x: apply("pow", 2, x))
+tan = unary("tan", "The tangent of each element, an angle in radians.", policy=Policy.FLOAT32)
+erfinv = unary("erfinv", "The inverse error function of each element.", policy=Policy.FLOAT32)
+asin = unary("asin", "The inverse sine of each element, in radians.", policy=Policy.FLOAT32)
+acos = unary("acos", "The inverse cosine of each element, in radians.", policy=Policy.FLOAT32)
+sinh = unary("sinh", "The hyperbolic sine of each element.", policy=Policy.FLOAT32)
+cosh = unary("cosh", "The hyperbolic cosine of each element.", policy=Policy.FLOAT32)
+asinh = unary("asinh", "The inverse hyperbolic sine of each element.")
+acosh = unary("acosh", "The inverse hyperbolic cosine of each element.")
+erfc = unary("erfc", "1 - erf(x) for each element x, accurate for large x.")
+atan = unary(
+    "atan", "The inverse tangent of each element, in radians.", lambda x: apply("atan2", x, 1)
+)
+atanh = unary(
+    "atanh",
+    "The inverse hyperbolic tangent of each element.",
+    lambda x: 0.5 * (apply("log1p", x) - apply("log1p", -x)),
+)
+deg2rad = unary(
+    "deg2rad", "Angles in degrees, converted to radians.", lambda x: x * (math.pi / 180)
+)
+rad2deg = unary(
+    "rad2deg", "Angles in radians, converted to degrees.", lambda x: x * (180 / math.pi)
+)
 
 
 def _with_zero_slope(value: Expr, x: Expr) -> Expr:
-    """`value`, whose gradient by x is then zeros, as in PyTorch, rather than None."""
+    """`value`, made to depend on x so that x gets a gradient of zeros, as in PyTorch, not None."""
     return where(x.ne(x), x, value)
 
 
@@ -56,11 +73,27 @@ def _rounding(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     return lambda x: _with_zero_slope(function(x), x) if x.dtype.is_floating_point else x
 
 
-floor = unary("floor", _rounding(lambda x: apply("floor", x)), Result.NUMERIC)
-ceil = unary("ceil", _rounding(lambda x: -apply("floor", -x)), Result.NUMERIC)
-trunc = unary("trunc", _rounding(lambda x: apply("trunc", x)), Result.NUMERIC)
-frac = unary("frac", lambda x: x - apply("trunc", x))
-sign = unary("sign", lambda x: _with_zero_slope((x > 0) - (x < 0), x), Result.SAME)
+floor = unary(
+    "floor", "Each element, rounded down.", _rounding(lambda x: apply("floor", x)), Result.NUMERIC
+)
+ceil = unary(
+    "ceil", "Each element, rounded up.", _rounding(lambda x: -apply("floor", -x)), Result.NUMERIC
+)
+trunc = unary(
+    "trunc",
+    "Each element, rounded towards zero.",
+    _rounding(lambda x: apply("trunc", x)),
+    Result.NUMERIC,
+)
+frac = unary(
+    "frac", "x - trunc(x): the fractional part of each element x.", lambda x: x - apply("trunc", x)
+)
+sign = unary(
+    "sign",
+    "-1, 0 or 1 by the sign of each element. NaN stays NaN.",
+    lambda x: _with_zero_slope((x > 0) - (x < 0), x),
+    Result.SAME,
+)
 
 _nearest = _rounding(lambda x: apply("round", x))
 _ROUND = Formula("round", _nearest, Result.NUMERIC)
@@ -69,7 +102,7 @@ _ROUND_SCALED = Formula("round_scaled", lambda x, scale: _nearest(x * scale) / s
 
 @with_in_place
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    """To the nearest number with that many decimals, and from halfway to the even one."""
+    """Round each element to `decimals` decimal places. A tie goes to the even digit."""
     return _ROUND_SCALED(input, 10.0**decimals) if decimals else _ROUND(input)
 
 
@@ -79,13 +112,35 @@ def _logaddexp(a: Expr, b: Expr) -> Expr:
     return where(a.eq(b) * apply("abs", a).eq(math.inf), a, total)
 
 
-atan2 = binary("atan2", result=Result.FLOAT)
-hypot = binary("hypot", result=Result.FLOAT)
-logaddexp = binary("logaddexp", _logaddexp, Result.FLOAT)
-copysign = binary("copysign", lambda a, b: apply("abs", a) * apply("unit_sign", b), Result.FLOAT)
-xlogy = binary("xlogy", lambda a, b: where(a.eq(0) * b.eq(b), 0, a * apply("log", b)), Result.FLOAT)
-fmax = binary("fmax", lambda a, b: where((a >= b) + b.ne(b), a, b))
-fmin = binary("fmin", lambda a, b: where((a <= b) + b.ne(b), a, b))
+atan2 = binary("atan2", "The angle in radians of the point (other, input).", result=Result.FLOAT)
+hypot = binary(
+    "hypot", "sqrt(input ** 2 + other ** 2), without overflow in the squares.", result=Result.FLOAT
+)
+logaddexp = binary(
+    "logaddexp", "log(exp(input) + exp(other)), without overflow.", _logaddexp, Result.FLOAT
+)
+copysign = binary(
+    "copysign",
+    "The magnitude of `input`, with the sign of `other`.",
+    lambda a, b: apply("abs", a) * apply("unit_sign", b),
+    Result.FLOAT,
+)
+xlogy = binary(
+    "xlogy",
+    "input * log(other), but 0 where `input` is 0 and `other` is not NaN.",
+    lambda a, b: where(a.eq(0) * b.eq(b), 0, a * apply("log", b)),
+    Result.FLOAT,
+)
+fmax = binary(
+    "fmax",
+    "`maximum`, except that a number wins over NaN.",
+    lambda a, b: where((a >= b) + b.ne(b), a, b),
+)
+fmin = binary(
+    "fmin",
+    "`minimum`, except that a number wins over NaN.",
+    lambda a, b: where((a <= b) + b.ne(b), a, b),
+)
 
 
 def _at_least(x: Expr, low: Expr) -> Expr:
@@ -102,7 +157,7 @@ _CLAMP_MAX = Formula("clamp_max", _at_most, Result.SAME)
 
 
 def _clamping(x: Tensor, low: Operand | None, high: Operand | None) -> tuple[Any, ...]:
-    """The op, then its operands."""
+    """The op for the bounds that are given, followed by its operands."""
     if low is None and high is None:
         raise ArgumentError("clamp: expected min or max, got neither")
     if high is None:
@@ -112,25 +167,26 @@ def _clamping(x: Tensor, low: Operand | None, high: Operand | None) -> tuple[Any
 
 @method
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """The nearest values that are at least `min` and at most `max`."""
+    """Limit each element to the range [min, max]. Either bound may be left out."""
     op, *operands = _clamping(input, min, max)
     return op(*operands)
 
 
 @method
 def clamp_(self: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`clamp` in place: limit each element to the range [min, max]."""
     return write(self, *_clamping(self, min, max))
 
 
 @with_in_place
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
-    """The nearest values that are at least `min`."""
+    """Raise the elements that are below `min` to `min`."""
     return _CLAMP_MIN(input, min)
 
 
 @with_in_place
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
-    """The nearest values that are at most `max`."""
+    """Lower the elements that are above `max` to `max`."""
     return _CLAMP_MAX(input, max)
 
 
@@ -139,7 +195,7 @@ _LOGIT = Formula("logit", lambda p: apply("log", p / (1 - p)))
 
 @with_in_place
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    """The inverse of the sigmoid, of values first kept `eps` away from 0 and 1."""
+    """log(p / (1 - p)), the inverse of the sigmoid. `eps` first clamps p to [eps, 1 - eps]."""
     return _LOGIT(input if eps is None else clamp(input, eps, 1 - eps))
 
 
@@ -154,7 +210,7 @@ _NAN_TO_NUM = Formula("nan_to_num", _finite, Result.FIRST)
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    """Numbers in place of NaNs and infinities: by default 0, and the dtype's extremes."""
+    """Replace NaN, inf and -inf: by default with 0 and the dtype's largest and smallest numbers."""
     if not input.is_floating_point():
         return input.clone()
     most = finfo(input.dtype).max
@@ -163,7 +219,7 @@ def nan_to_num(
 
 
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
-    """From the nearer end, so that both ends are exact."""
+    """Linear interpolation, computed from the nearer end so that weights of 0 and 1 are exact."""
     return where(weight < 0.5, start + weight * (end - start), end - (1 - weight) * (end - start))
 
 
@@ -180,6 +236,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @method
 def lerp_(self: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`lerp` in place: self += weight * (end - self)."""
     return write(self, _LERP, self, end, weight)
 
 
@@ -191,6 +248,7 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
 
 @method
 def addcmul_(self: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`addcmul` in place: self += value * tensor1 * tensor2."""
     return write(self, _ADDCMUL, self, tensor1, tensor2, value)
 
 
@@ -202,4 +260,5 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
 
 @method
 def addcdiv_(self: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`addcdiv` in place: self += value * tensor1 / tensor2."""
     return write(self, _ADDCDIV, self, tensor1, tensor2, value)

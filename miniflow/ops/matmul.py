@@ -22,28 +22,39 @@ __all__ = ["matmul"]
 
 
 class Matmul(OpExpr):
-    """a @ b + bias + addend, where a and b have at least two dims, and bias is a row."""
+    """The matrix product a @ b + bias + addend. Dims before the last two broadcast as a batch.
 
-    dtype: dtypes.dtype | None = None  # float32 keeps a product of 16-bit operands unrounded
+    Operands: (a, b, bias, addend). a and b have at least two dims. `bias` is one row and `addend`
+    has the result's shape, and either may be None.
+    """
+
+    dtype: dtypes.dtype | None = None  # of the result: float32 avoids rounding it to 16 bits
     policy = Policy.HALF
     bias_operand, addend_operand, in_place_operands = 2, 3, (3,)
     any_row_pitch = wants_aligned_rows = True
-    is_anchor = True  # `product` describes it
+    is_anchor = True  # a graph may fuse neighbouring formulas into the Product from `product`
+    roles = "the left operand", "the right operand", "the bias"  # for error messages
 
     def infer(self, a: Meta, b: Meta, bias: Meta | None, addend: Meta | None) -> Meta:
-        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
-        require(a.shape[-1] == b.shape[-2], f"the inner sizes must be equal, got {shapes}")
-        for other in filter(None, (b, bias)):
-            require(a.dtype is other.dtype, f"dtypes must be equal, got {a.dtype}, {other.dtype}")
+        if a.shape[-1] != b.shape[-2]:
+            raise ArgumentError(_unequal_inner_sizes(a.shape, b.shape))
+        for role, other in zip(self.roles[1:], (b, bias)):
+            if other and other.dtype is not a.dtype:
+                got = f"{a.dtype} for {self.roles[0]} and {other.dtype} for {role}"
+                raise ArgumentError(f"dtypes must be equal, got {got}: convert one with .to(dtype)")
         on_cpu = a.device.type != "cuda" and a.dtype is not dtypes.bool_
         require(a.dtype.is_floating_point or on_cpu, f"{a.dtype} is not supported on {a.device}")
         row = b.shape[-1:]
         require(not bias or bias.shape == row, f"the bias must have shape {row}, got {bias}")
-        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        try:
+            batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except ArgumentError:
+            got = f"got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+            raise ArgumentError(f"the dims before the last two must broadcast, {got}") from None
         return a.new((*batch, a.shape[-2], *row), self.dtype)
 
     def product(self, *buffers: Any) -> Product:
-        """From the operands and the output. With it a graph can attach formulas to this op."""
+        """Describe the work as a Product, given the buffers of the operands and the output."""
         a, b, bias, addend, c = buffers
         return Product(c, a, b, bias, addend)
 
@@ -67,11 +78,17 @@ class Matmul(OpExpr):
 
 
 class Linear(Matmul):
-    """x @ weight.T + bias + addend. Matmul on views would do, but each view costs an eager op."""
+    """A linear layer: x @ weight.T + bias + addend.
+
+    Operands: (x, weight, bias, addend), of which the last two may be None. Matmul on a transposed
+    view would compute the same, but in eager mode that view would cost one more op.
+    """
+
+    roles = "the input", "the weight", "the bias"
 
     def infer(self, a: Meta, b: Meta, bias: Meta | None, addend: Meta | None) -> Meta:
-        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
-        require(a.shape[-1] == b.shape[1], f"the last sizes must be equal, got {shapes}")
+        if a.shape[-1] != b.shape[1]:
+            raise ArgumentError(_unequal_features(a.shape, b.shape))
         return super().infer(a, b.new(b.shape[::-1]), bias, addend)
 
     def product(self, *buffers: Any) -> Product:
@@ -86,7 +103,11 @@ class Linear(Matmul):
 
 
 class LinearWeightGrad(Matmul):
-    """dy.T @ x + bias + addend, where all dims but the last count as rows."""
+    """The gradient of a linear layer's weight: dy.T @ x + bias + addend.
+
+    Operands: (dy, x, bias, addend), of which the last two may be None. All the dims of dy and x but
+    the last count as rows.
+    """
 
     is_anchor = False
 
@@ -105,8 +126,23 @@ class LinearWeightGrad(Matmul):
         return da, db, dy, dy
 
 
+def _unequal_inner_sizes(left: Shape, right: Shape) -> str:
+    rows = f"{right[-2]} rows" if len(right) > 1 else f"{right[0]} elements"
+    return (
+        f"the inner sizes must be equal, but the left operand, of shape {tuple(left)}, has a last "
+        f"size of {left[-1]} and the right operand, of shape {tuple(right)}, has {rows}"
+    )
+
+
+def _unequal_features(x: Shape, weight: Shape) -> str:
+    return (
+        f"the last sizes must be equal, but the input, of shape {tuple(x)}, has {x[-1]} features "
+        f"and the weight, of shape {tuple(weight)}, takes in_features={weight[1]}"
+    )
+
+
 def _product(op: type[Matmul], ctx: Context, index: int) -> Matmul:
-    """The op for an operand's gradient: unrounded, if the operand was float32 before a cast."""
+    """The op for an operand's gradient. Its result is float32 if the operand was cast from that."""
     was_cast = ctx.metas[index].dtype in dtypes.HALF_FLOATS
     return op(dtypes.float32 if was_cast and ctx.gradient_dtype(index) is dtypes.float32 else None)
 
@@ -128,7 +164,9 @@ def _check_tensors(name: str, *operands: Tensor) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"{name}: expected tensors, got {type_name(x)}")
         if not x.ndim:
-            raise ArgumentError(f"{name}: expected at least one dim, got a 0-d tensor")
+            raise ArgumentError(
+                f"{name}: expected at least one dim, got a 0-d tensor: to scale, use *"
+            )
 
 
 @method
@@ -142,25 +180,40 @@ def matmul(
     """The matrix product, with leading dims broadcast. A vector acts as a row or a column.
 
     As in OneFlow, either operand's last two dims can be swapped, and the result scaled by `alpha`.
+
+    >>> a = flow.tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> flow.matmul(a, flow.ones(2))
+    tensor([3., 7.])
+    >>> (flow.ones(5, 3, 2) @ a).shape == (5, 3, 2)
+    True
     """
     _check_tensors("matmul", input, other)
     if transpose_a or transpose_b or alpha != 1:
         product = matmul(input.mT if transpose_a else input, other.mT if transpose_b else other)
         return product if alpha == 1 else product * alpha
+    if other.ndim > 1 and input.ndim > 1:
+        return _MATMUL(input, other, None, None)
+    if input.shape[-1] != other.shape[-2:][0]:  # checked here, to report a vector's own shape
+        raise ArgumentError(f"matmul: {_unequal_inner_sizes(input.shape, other.shape)}")
     if other.ndim == 1:
         return matmul(input, other.unsqueeze(1)).squeeze(-1)
-    if input.ndim == 1:
-        return matmul(input.unsqueeze(0), other).squeeze(-2)
-    return _MATMUL(input, other, None, None)
+    return matmul(input.unsqueeze(0), other).squeeze(-2)
 
 
 attach("__matmul__", matmul)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """input @ weight.T + bias."""
+    """input @ weight.T + bias, where `weight` has the shape (out_features, in_features).
+
+    >>> weight = flow.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+    >>> F.linear(flow.tensor([[2.0, 3.0]]), weight, flow.ones(3))
+    tensor([[3., 4., 6.]])
+    """
     _check_tensors("linear", input, weight)
     if input.ndim > 1 and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
         return _LINEAR(input, weight, bias, None)
+    if weight.ndim == 2 and input.shape[-1] != weight.shape[1]:
+        raise ArgumentError(f"linear: {_unequal_features(input.shape, weight.shape)}")
     product = matmul(input, weight.t())
     return product if bias is None else product + bias.to(product.dtype)

@@ -25,7 +25,7 @@ _THREADS = 256
 
 
 class PoolAxis(NamedTuple):
-    """As in csrc/common/max_pool.h."""
+    """The pooling windows along one axis. It mirrors the struct in csrc/common/max_pool.h."""
 
     size: int
     stride: int
@@ -40,20 +40,20 @@ def _has_channels_last(x: Meta) -> bool:
 
 
 def _planes(like: Meta, size: Sequence[int], channels_last: bool) -> Meta:
-    """As many planes as `like` has, of another size."""
+    """The meta of `like` with its last two dims, which form a plane, replaced by `size`."""
     shape = (*like.shape[:-2], *size)
     strides = dense_strides(shape, (0, 2, 3, 1) if channels_last else None)
     return Meta(shape, like.dtype, like.device, strides)
 
 
 class OverPlanes(OpExpr):
-    """The results keep their channels last if the planes have them so, as a graph may arrange."""
+    """The base of the pooling ops. If an operand is channels-last, so are the results."""
 
     rows: PoolAxis
     columns: PoolAxis
 
     def launch(self, plan: Plan, read: dict[str, Buffer], written: dict[str, Buffer]) -> None:
-        """The keys are the fields of `MaxPoolParams`."""
+        """Plan the kernel. The keys of `read` and `written` are fields of `MaxPoolParams`."""
         result, staging = next(iter(written.values())), Staging(plan)
         channels_last = plan.is_cuda and _has_channels_last(result.meta)
         buffers = {
@@ -72,7 +72,7 @@ class OverPlanes(OpExpr):
             columns=self.columns._asdict(),
         )
         if plan.is_cuda:
-            together = interleaved if channels_last else planes  # a thread takes some of these
+            together = interleaved if channels_last else planes  # planes that threads share out
             threads = planes // together * ceil_div(together, constant("kPoolPlanes")) * area
             index = "u32" if max(x.meta.numel for x in buffers.values()) < 2**30 else "i64"
             function = kernel("max_pool.cu", self.name, result.dtype, index, channels_last)
@@ -83,9 +83,10 @@ class OverPlanes(OpExpr):
 
 
 class MaxPool(OverPlanes):
-    """x -> (the largest value in each window, its int32 place in the flattened plane).
+    """Takes the largest value in each window over the last two dims of its one operand.
 
-    The place is -1 for a window that sees only padding.
+    Outputs: (values, places). A place is the value's int32 position in the flattened last two dims,
+    or -1 for a window that covers only padding.
     """
 
     saved_outputs = (1,)
@@ -107,7 +108,10 @@ class MaxPool(OverPlanes):
 
 
 class MaxPoolGrad(OverPlanes):
-    """(dy, places) -> dx: each element gets the sum over the windows that it won."""
+    """The gradient of max pooling: each element sums dy over the windows whose maximum it was.
+
+    Operands: (dy, places).
+    """
 
     saved_inputs = (1,)
 

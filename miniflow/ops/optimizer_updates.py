@@ -24,19 +24,20 @@ _CUDA_CHUNK, _CPU_CHUNK = 4096, 8192  # elements
 
 
 class OptimizerUpdate(OpExpr):
-    """One step, in place, for `count` parameters on one device. The operands are
+    """One optimizer step, in place, for `count` parameters on one device. The operands are
 
         lr, weight_decay, three more settings, factor, skip,
         then for each parameter: parameter, gradient, *states, shadow, step.
 
-    The first five are floats. The gradients are read times `factor`, a 0-d tensor or None. Nothing
-    changes if `skip`, a 0-d bool tensor or None, is true, or while a kernel's error waits to be
-    raised. A shadow, normally None, is a 16-bit tensor that receives the new value. A step is a
-    0-d float32 count, which goes up by one; it is None where there are no states.
+    The first five are floats. Each gradient is multiplied by `factor`, a 0-d tensor or None, as it
+    is read. Nothing changes if `skip`, a 0-d bool tensor or None, is true, or while an earlier
+    kernel's error waits to be raised. A shadow, normally None, is a 16-bit tensor that receives a
+    copy of the parameter's new value. A step is a 0-d float32 count, which goes up by one; it is
+    None if there are no states.
     """
 
     count: int
-    states: int  # of each parameter
+    states: int  # how many state tensors each parameter has
     maximize: bool
     variant: bool
     rule: ClassVar[str]
@@ -142,12 +143,22 @@ class OptimizerUpdate(OpExpr):
 
 
 class AdamUpdate(OptimizerUpdate):
-    """The settings are beta1, beta2 and eps, and the variant is AdamW. AMSGrad has 3 states."""
+    """One step of Adam, in place, for `count` parameters. With `variant` it is AdamW.
+
+    Operands: (lr, weight_decay, beta1, beta2, eps, factor, skip), then for each parameter
+    (parameter, gradient, *states, shadow, step). The states are the two moments, and with AMSGrad a
+    third. The base class, OptimizerUpdate, explains factor, skip, shadow and step.
+    """
 
     rule = "adam"
 
 
 class SgdUpdate(OptimizerUpdate):
-    """The settings are momentum, dampening and one unused, and the variant is Nesterov's."""
+    """One step of SGD, in place, for `count` parameters. With `variant` the momentum is Nesterov's.
+
+    Operands: (lr, weight_decay, momentum, dampening, an unused number, factor, skip), then for each
+    parameter (parameter, gradient, *states, shadow, step). The base class, OptimizerUpdate,
+    explains factor, skip, shadow and step.
+    """
 
     rule = "sgd"

@@ -16,7 +16,7 @@ __all__: list[str] = []
 
 @method
 def pin_memory(self: Tensor) -> Tensor:
-    """A copy in page-locked memory, which uploads quicker. Without a GPU, the tensor itself."""
+    """A copy in page-locked memory, which uploads faster. Without a GPU, the tensor itself."""
     require(self.is_cpu, f"pin_memory: expected a CPU tensor, got one on {self.device}")
     if thread.modes.tracer or is_pinned(self) or not probe()[0]:
         return self
@@ -25,6 +25,7 @@ def pin_memory(self: Tensor) -> Tensor:
 
 @method
 def is_pinned(self: Tensor) -> bool:
+    """Whether the tensor lies in page-locked host memory."""
     return not thread.modes.tracer and transfer.is_pinned(self.data_ptr())
 
 

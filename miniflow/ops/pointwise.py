@@ -1,4 +1,8 @@
-"""Ops that work element by element. Each is a formula; inference, gradient and kernels follow."""
+"""Ops that work element by element.
+
+Each op is a formula: an expression for one element of the result. Inference, the gradient and the
+kernels for both devices are all derived from the formula.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from miniflow.primitives.formula.expr import Expr, depends_on_position, load, lo
 
 
 class Pointwise(LoopOp):
-    """The operands broadcast to one shape, which all the outputs have."""
+    """The base of elementwise ops. The operands broadcast to one shape, which all outputs have."""
 
     any_output_strides = True
 
@@ -28,14 +32,17 @@ class Pointwise(LoopOp):
         return True
 
     def formulas(self, *args: Any, **kwargs: Any) -> tuple[Expr, ...]:
-        """`formulas(self, *operand metas)`: each output, typed, with `load(i)` for operand i."""
+        """`formulas(self, *operand metas)`: one typed expression for each output.
+
+        In an expression, `load(i, dtype)` stands for an element of operand i.
+        """
         raise NotImplementedError
 
     def layout(self, formulas: tuple[Expr, ...], *metas: Meta) -> Meta:
-        """The outputs keep the order in memory of the first operand that is as large as they."""
+        """The outputs' layout: their axes lie in memory as in the first full-size operand."""
         tensors = [meta for meta in metas if not meta.is_number]
         if not tensors:
-            raise TypeError("expected at least one tensor, got only numbers")
+            raise TypeError("expected at least one tensor, got only numbers: wrap one in tensor()")
         shape = broadcast_shapes(*(meta.shape for meta in tensors))
         whole = [meta for meta in tensors if meta.shape == shape and not meta.has_repeats]
         if whole and not depends_on_position(formulas):
@@ -71,16 +78,16 @@ class Pointwise(LoopOp):
 class Result(enum.Enum):
     """How a formula's dtype follows from its operands' common dtype."""
 
-    SAME = enum.auto()
-    NUMERIC = enum.auto()  # the same, and not bool
-    INTEGER = enum.auto()  # the same, and not floating
+    SAME = enum.auto()  # the common dtype
+    NUMERIC = enum.auto()  # the common dtype, which must not be bool
+    INTEGER = enum.auto()  # the common dtype, which must not be floating
     FLOAT = enum.auto()  # integers become the default floating dtype
     BOOL = enum.auto()
-    FIRST = enum.auto()  # the first operand's, whatever the others are
+    FIRST = enum.auto()  # the first operand's dtype, whatever the others are
 
 
 class Formula(Pointwise):
-    """An op given by a Python function from its operands' elements to its outputs'."""
+    """An elementwise op, given by a Python function from operand elements to output elements."""
 
     name: str
     function: Callable[..., Any]
@@ -94,7 +101,10 @@ class Formula(Pointwise):
         elif self.result is Result.INTEGER:
             require(not dtype.is_floating_point, f"expected integers or bools, got {dtype}")
         elif self.result is Result.NUMERIC:
-            require(dtype is not dtypes.bool_, "expected numbers, got bool tensors")
+            require(
+                dtype is not dtypes.bool_,
+                "expected numbers, got bool tensors: use ~, & or ^, or .int()",
+            )
         operands = [load(i, meta.dtype) for i, meta in enumerate(metas)]
         if self.result is Result.BOOL and dtype.is_floating_point:
             operands = [x.cast(dtype) for x in operands]  # so that tensor(0.1) == 0.1
@@ -107,7 +117,7 @@ class Formula(Pointwise):
 
 
 class TypedFormulas(Pointwise):
-    """Formulas that already have their types, such as a derivative."""
+    """An op made from expressions whose dtypes are already fixed, such as a derived gradient."""
 
     name: str
     results: tuple[Expr, ...]
@@ -121,7 +131,12 @@ class TypedFormulas(Pointwise):
 
 
 class Generate(Pointwise):
-    """A new tensor from a function of numbers and of `index()` or `uniform()`."""
+    """Makes a new tensor, laid out as `meta`, by evaluating `function` for each element.
+
+    The operands are single numbers, such as a fill value or a random key. The function can also use
+    `index()`, the element's position, and `uniform()`, a random number. `full`, `arange`,
+    `linspace` and `randint` are this op.
+    """
 
     name: str
     function: Callable[..., Expr]
@@ -140,19 +155,25 @@ class Generate(Pointwise):
 
 class _Backward(NamedTuple):
     op: TypedFormulas | None  # takes the given output gradients, then the saved values
-    inputs: Shape
-    outputs: Shape
-    sources: list[int | None]  # each operand's, among the output gradients and then the results
+    inputs: Shape  # the positions of the operands that must be saved
+    outputs: Shape  # the positions of the outputs that must be saved
+    # For each operand, its gradient's position in (*output gradients, *results of `op`).
+    sources: list[int | None]
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _backward(
     op: Pointwise, metas: tuple[Meta, ...], needs: tuple[bool, ...], given: tuple[bool, ...] | None
 ) -> _Backward:
-    """Differentiate an op's formulas into one op for all its operands' gradients."""
+    """Differentiate an op's formulas, giving one op that computes all its operands' gradients.
+
+    `needs` says which operands need a gradient, and `given` which outputs received one (None if
+    there is only one output).
+    """
     formulas = op.formulas(*metas)
     shape, count = op.layout(formulas, *metas).shape, len(metas)
-    # Until renumbering, loads count the operands, then the outputs, then the outputs' gradients.
+    # Loads are numbered: the operands, the outputs, then the outputs' gradients (the seeds). The
+    # end of this function renumbers them to match the gradient op's own operands.
     first_seed = count + len(formulas)
     seeds = {
         k: load(first_seed + k, y.dtype) for k, y in enumerate(formulas) if not given or given[k]
@@ -165,13 +186,14 @@ def _backward(
         if not terms:
             sources.append(None)
         elif (total := sum(terms[1:], terms[0])) in seeds.values():
-            sources.append(total.payload - first_seed)  # passes through, with no kernel
+            sources.append(total.payload - first_seed)  # the gradient is dy itself: no kernel
         else:
             sources.append(len(formulas) + len(results))
             results.append(total.cast(meta.dtype if meta.shape == shape else formulas[0].dtype))
     if not results:
         return _Backward(None, (), (), sources)
 
+    # Where a derivative contains an output's expression, as exp's does, read the saved output.
     unrounded = [y.args[0] if y.opcode == "cast" else y for y in formulas]
     saved_outputs = {
         value: load(count + k, y.dtype).cast(value.dtype)

@@ -1,4 +1,8 @@
-"""Random tensors and dropout. Element i of an op takes its bits from the op's key and from i."""
+"""Random tensors and dropout.
+
+A random op takes a key from a generator as an operand. The bits of element i depend only on that
+key and on i.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +37,12 @@ __all__ = [
 
 
 def _another(key: Expr, salt: int = 0x5851F42D4C957F2D) -> Expr:
-    """A further, unrelated key from the same draw."""
+    """A second, unrelated key, derived from `key` without another draw from the generator."""
     return apply("bitwise_xor", key, salt)
 
 
 def _unit_interval(key: Expr, dtype: dtypes.dtype) -> Expr:
-    """In [0, 1), on a grid that `dtype` holds exactly: rounding up must not reach 1."""
+    """A uniform number in [0, 1) that `dtype` holds exactly, so that it cannot round up to 1."""
     if dtype is dtypes.float64:
         return uniform(key).cast(dtype) + uniform(_another(key)).cast(dtype) * 2.0**-24
     steps = 2 ** significand_bits(dtype)
@@ -52,7 +56,7 @@ def _standard_normal(key: Expr, dtype: dtypes.dtype) -> Expr:
 
 
 def _standard_exponential(key: Expr, dtype: dtypes.dtype) -> Expr:
-    """Never zero, even once rounded to `dtype`, since samplers divide by it."""
+    """An exponential number that is never zero, even in `dtype`, since samplers divide by it."""
     x = -apply("log1p", -_unit_interval(key, dtypes.compute_type(dtype)))
     return apply("maximum", x, 2.0**-24)
 
@@ -66,7 +70,11 @@ def _integer(key: Expr, low: Expr, count: Expr) -> Expr:
 
 
 class Sample(Generate):
-    """offset + scale * function(key), for the operands (key, offset, scale)."""
+    """Makes a random tensor laid out as `meta`: each element is offset + scale * function(key).
+
+    Operands: the numbers (key, offset, scale). `function` is the standard form of a distribution:
+    uniform, normal or exponential.
+    """
 
     def formulas(self, *metas: Meta) -> tuple[Expr, ...]:
         dtype = self.meta.dtype
@@ -99,7 +107,7 @@ def rand(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """Uniform in [0, 1)."""
+    """A tensor of random numbers, uniform in [0, 1)."""
     meta = new_meta("rand", sizes if size is None else (*sizes, size), dtype, device)
     return uniform_sample(meta, 0, 1, generator).requires_grad_(requires_grad)
 
@@ -113,7 +121,12 @@ def randn(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """Standard normal."""
+    """A tensor of random numbers from the normal distribution with mean 0 and variance 1.
+
+    >>> x = flow.randn(100, 100, generator=flow.Generator().manual_seed(0))
+    >>> abs(x.mean().item()) < 0.1, round(x.std().item(), 1)
+    (True, 1.0)
+    """
     meta = new_meta("randn", sizes if size is None else (*sizes, size), dtype, device)
     return normal_sample(meta, 0, 1, generator).requires_grad_(requires_grad)
 
@@ -127,7 +140,7 @@ def uniform_(
     generator: Generator | None = None,
     **bounds: float,
 ) -> Tensor:
-    """Uniform between two bounds. PyTorch calls the first `from`, so that is taken as well."""
+    """Fill with numbers that are uniform in [low, to). `low` may be named `from`, as in PyTorch."""
     low, high = bounds.pop("from", low), to
     if bounds:
         raise TypeError(f"uniform_: unexpected arguments {list(bounds)}")
@@ -139,14 +152,14 @@ def uniform_(
 def normal_(
     self: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fill with normal numbers."""
+    """Fill with numbers from a normal distribution."""
     require(std >= 0, f"normal_: std must not be negative, got {std}")
     return copy_(self, normal_sample(self._meta.new(), mean, std, generator))
 
 
 @method
 def exponential_(self: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
-    """Fill with exponential numbers of the rate `lambd`."""
+    """Fill with numbers from the exponential distribution with the rate `lambd`."""
     require(lambd > 0, f"exponential_: the rate must be positive, got {lambd}")
     return copy_(self, exponential_sample(self._meta.new(), lambd, generator))
 
@@ -175,7 +188,7 @@ def normal(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """Normal, in the shape `size`, or else in that of the tensors `mean` and `std`."""
+    """Numbers from a normal distribution, in the shape `size` or that of `mean` and `std`."""
     require(isinstance(std, Tensor) or std >= 0, f"normal: std must not be negative, got {std}")
     tensors = [x.detach() for x in (mean, std) if isinstance(x, Tensor)]
     if (size is None) != bool(tensors) or (tensors and options):
@@ -208,7 +221,12 @@ def randint(
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
-    """Integers from `low` up to, but without, `high`. `randint(high, size)` starts from 0."""
+    """Random integers in [low, high). Called as `randint(high, size)`, it starts from 0.
+
+    >>> dice = flow.randint(1, 7, (1000,), generator=flow.Generator().manual_seed(0))
+    >>> dice.unique()
+    tensor([1, 2, 3, 4, 5, 6])
+    """
     given: list[Any] = [x for x in (low, high, size) if x is not None]
     if len(given) < 2 or not isinstance(given[-1], tuple | list):
         raise TypeError("randint: expected (high, size) or (low, high, size), with a tuple as size")
@@ -239,7 +257,10 @@ def random_(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Integers from `low` up to `to`. One bound is the upper, and with none it is the dtype's."""
+    """Fill with random integers in [low, to).
+
+    A single bound is the upper one. With no bounds, the range is from 0 to the dtype's limit.
+    """
     given = [x for x in (low, to) if x is not None]
     low, to = [0, *(given or [min(integer_range(self.dtype)[1] + 1, 2**63 - 1)])][-2:]
     return copy_(self, _integers("random_", self._meta.new(), low, to, generator))
@@ -262,7 +283,10 @@ def randperm(
 
 
 class Dropout(Pointwise):
-    """On (x, key, p, scale). No mask is stored: the gradient draws it again from the key."""
+    """Zeroes each element of x with probability p, and multiplies the others by `scale`.
+
+    Operands: (x, key, p, scale). No mask is stored: the gradient draws the mask again from the key.
+    """
 
     def formulas(self, x: Meta, *numbers: Meta) -> tuple[Expr, ...]:
         require(x.dtype.is_floating_point, f"expected a floating dtype, got {x.dtype}")
@@ -279,7 +303,13 @@ def dropout_operands(name: str, p: float, generator: Generator | None = None) ->
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zero each element with probability `p`, and scale the rest by 1 / (1 - p)."""
+    """Zero each element with probability `p`, and scale the rest by 1 / (1 - p).
+
+    >>> F.dropout(flow.ones(1000), p=0.5).unique()
+    tensor([0., 2.])
+    >>> F.dropout(flow.ones(3), p=0.5, training=False)
+    tensor([1., 1., 1.])
+    """
     if p == 0 or (not training and 0 <= p <= 1):
         return input
     operands = dropout_operands("dropout", p)

@@ -53,6 +53,8 @@ class Reduction(LoopOp):
 
 
 class Sum(Reduction):
+    """Adds up its one operand over `axes`, giving a result in `dtype`."""
+
     dtype: dtypes.dtype
 
     def infer(self, x: Meta) -> Meta:
@@ -65,7 +67,10 @@ class Sum(Reduction):
         return load(0, x.dtype).cast(dtypes.compute_type(self.dtype))
 
     def loops(self, x: Meta) -> list[Loop]:
-        """Formulas can go on from the sum of a row. A sum over other axes ends its kernel."""
+        """Two ways to fuse a sum: along a row, or (for floats) as the last step of a kernel.
+
+        Later formulas in the same kernel can use the sum of a row, but not a sum over other axes.
+        """
         along_rows = self.loop(x, row_sum(self.terms(x)).cast(self.dtype))
         if not self.dtype.is_floating_point:
             return [along_rows]
@@ -76,6 +81,8 @@ class Sum(Reduction):
 
 
 class Mean(Sum):
+    """Averages its one operand over `axes`, giving a result in `dtype`."""
+
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
         reduce(plan, "sum", y, x, self.axes, divisor=self.count(x.meta))
 
@@ -88,6 +95,8 @@ class Mean(Sum):
 
 
 class Prod(Sum):
+    """Multiplies the elements of its one operand over `axes`, giving a result in `dtype`."""
+
     saved_inputs = (0,)
 
     def plan(self, plan: Plan, x: Buffer, y: Buffer) -> None:
@@ -97,7 +106,7 @@ class Prod(Sum):
         return [self.loop(x, row_reduce("prod", self.terms(x)).cast(self.dtype))]
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
-        """The product of the other factors, without dividing by zero."""
+        """Each element gets dy times the product of the others, found without dividing by zero."""
         (x,) = ctx.inputs
         is_zero = x == 0
         zeros, nonzero = Sum(self.axes, True, dtypes.int64)(is_zero), x + is_zero
@@ -105,6 +114,8 @@ class Prod(Sum):
 
 
 class Extreme(Reduction):
+    """The largest or the smallest values of its one operand over `axes`, as `kind` says."""
+
     kind: str  # "max" or "min"
     saved_inputs = saved_outputs = (0,)
 
@@ -127,6 +138,10 @@ class Extreme(Reduction):
 
 
 class ArgExtreme(Extreme):
+    """The position of the first largest or smallest value of its one operand over `axes`."""
+
+    differentiable_outputs = 0
+
     def infer(self, x: Meta) -> Meta:
         return super().infer(x).new(dtype=dtypes.int64)
 
@@ -163,7 +178,12 @@ def summand(name: str, x: Tensor, dtype: dtypes.dtype | None) -> tuple[Tensor, d
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
-    """The sum over `dim`, or over everything. Integers and bools add up in int64."""
+    """The sum over `dim`, or over everything. Integers and bools add up in int64.
+
+    >>> x = flow.tensor([[1, 2], [3, 4]])
+    >>> x.sum(), x.sum(dim=0)
+    (tensor(10), tensor([4, 6]))
+    """
     input, dtype = summand("sum", input, dtype)
     return Sum(reduced_axes("sum", dim, input), bool(keepdim), dtype)(input)
 
@@ -173,8 +193,16 @@ def sum(
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtypes.dtype | None = None
 ) -> Tensor:
-    """The mean over `dim`, or over everything."""
-    require((dtype or input.dtype)._is_differentiable, f"mean: expected floats, got {input.dtype}")
+    """The mean over `dim`, or over everything.
+
+    >>> flow.tensor([[1.0, 3.0], [5.0, 9.0]]).mean(dim=1, keepdim=True)
+    tensor([[2.],
+            [7.]])
+    """
+    if not (dtype or input.dtype)._is_differentiable:
+        raise ArgumentError(
+            f"mean: expected floats, got {dtype or input.dtype}: use .float().mean()"
+        )
     input, dtype = summand("mean", input, dtype)
     return Mean(reduced_axes("mean", dim, input), bool(keepdim), dtype)(input)
 
@@ -197,14 +225,14 @@ def _logical(name: str, op: type[Sum], x: Tensor, dim: Dims, keepdim: bool) -> T
 @method
 @numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether some element over `dim` is not zero."""
+    """Whether any element over `dim` is nonzero."""
     return _logical("any", Sum, input, dim, keepdim)
 
 
 @method
 @numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Whether no element over `dim` is zero."""
+    """Whether all elements over `dim` are nonzero."""
     return _logical("all", Prod, input, dim, keepdim)
 
 
@@ -230,7 +258,11 @@ def _position(kind: str, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 @method
 @numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The first position of the largest value along `dim`, or in the flattened tensor."""
+    """The first position of the largest value along `dim`, or in the flattened tensor.
+
+    >>> flow.tensor([[1, 9, 3], [7, 2, 7]]).argmax(dim=1)
+    tensor([1, 0])
+    """
     return _position("max", input, dim, keepdim)
 
 
@@ -242,7 +274,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 def sum_to(x: Tensor, shape: Shape, dtype: dtypes.dtype) -> Tensor:
-    """Undo broadcasting: sum over the axes that `shape` lacks or holds once."""
+    """Undo broadcasting: sum over the axes that `shape` lacks or in which its size is 1."""
     total = _sum_expr(x._meta.shape, shape, dtype)(x)
     return total if total._meta.shape == shape else total.view(shape)
 
@@ -270,7 +302,17 @@ def _extreme(kind: str, x: Tensor, dim: Any, keepdim: bool, other: Tensor | None
 def max(
     input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
 ) -> Any:
-    """The largest element; along `dim`, those and their positions; with a tensor, `maximum`."""
+    """The largest element, or with `dim` the largest values along it and their positions.
+
+    Given a second tensor, it is the elementwise `maximum`.
+
+    >>> x = flow.tensor([[1, 9, 3], [7, 2, 5]])
+    >>> x.max()
+    tensor(9)
+    >>> values, indices = x.max(dim=1)
+    >>> values, indices
+    (tensor([9, 7]), tensor([1, 0]))
+    """
     return _extreme("max", input, dim, keepdim, other)
 
 
@@ -279,5 +321,8 @@ def max(
 def min(
     input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
 ) -> Any:
-    """The smallest element; along `dim`, those and their positions; with a tensor, `minimum`."""
+    """The smallest element, or with `dim` the smallest values along it and their positions.
+
+    Given a second tensor, it is the elementwise `minimum`.
+    """
     return _extreme("min", input, dim, keepdim, other)

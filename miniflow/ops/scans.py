@@ -25,6 +25,11 @@ __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff", "logcumsumexp"]
 
 
 class Scan(OpExpr):
+    """The running sum, product, maximum or minimum of its one operand along `axis`.
+
+    It has no gradient. The subclasses for the sum and the product add one.
+    """
+
     kind: str  # "sum", "prod", "max" or "min"
     axis: int
     dtype: dtypes.dtype
@@ -37,15 +42,22 @@ class Scan(OpExpr):
 
 
 class Cumsum(Scan):
+    """The running sum of its one operand along `axis`."""
+
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         return _sums_from_the_end(dy, self.axis)
 
 
 class Cumprod(Scan):
+    """The running product of its one operand along `axis`."""
+
     saved_inputs = (0,)
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
-        """Dividing by x serves up to the first zero. Nothing after that zero has a gradient."""
+        """The usual rule divides by x, which works only before the first zero along the axis.
+
+        That zero's gradient is computed with a 1 in its place, and later elements get zero.
+        """
         (x,) = ctx.inputs
         is_zero, wide = x == 0, self.replace(dtype=dtypes.compute_type(self.dtype))
         is_first_zero = is_zero & (cumsum(is_zero, self.axis) == 1)
@@ -81,7 +93,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     axis = wrap_axis("logcumsumexp", dim, input.ndim)
     x = input.to(dtypes.compute_type(input.dtype), copy=True)
     reach, length = 1, x.shape[axis] if x.ndim else 1
-    while reach < length:  # each round doubles the stretch that every element has taken in
+    while reach < length:  # each round doubles the number of terms that an element covers
         done, rest = x.split([reach, length - reach], axis)
         x, reach = cat([done, rest.logaddexp(x.narrow(axis, 0, length - reach))], axis), 2 * reach
     return x.to(input.dtype)
@@ -117,7 +129,7 @@ def diff(
     prepend: Tensor | None = None,
     append: Tensor | None = None,
 ) -> Tensor:
-    """Each element less the one before it along `dim`, n times over."""
+    """The differences between neighbours along `dim`, x[i + 1] - x[i], taken n times."""
     require(n >= 0, f"diff: n must not be negative, got {n}")
     before = (slice(None),) * existing_axis("diff", dim, input)
     x = cat([part for part in (prepend, input, append) if part is not None], dim)

@@ -21,6 +21,11 @@ __all__ = ["log_softmax", "softmax"]
 
 
 class Softmax(LoopOp):
+    """exp(x) / sum(exp(x)) along `axis` of its one operand, x.
+
+    The row's maximum is subtracted first, so that exp cannot overflow.
+    """
+
     axis: int
     dtype: dtypes.dtype  # of the result: that of x, or a wider one
 
@@ -28,7 +33,10 @@ class Softmax(LoopOp):
     saved_outputs = (0,)
 
     def infer(self, x: Meta) -> Meta:
-        require(self.dtype.is_floating_point, f"expected floats, got {self.dtype}")
+        require(
+            self.dtype.is_floating_point,
+            f"expected floats, got {self.dtype}: convert with .float()",
+        )
         return x.new(dtype=self.dtype)
 
     def loops(self, x: Meta) -> list[Loop]:
@@ -40,15 +48,19 @@ class Softmax(LoopOp):
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         expr = SoftmaxGrad(self.axis, self.is_log, ctx.gradient_dtype(0))
-        # Under create_graph, plain functors bring the second derivative with them.
+        # Under create_graph, use the plain functors, which autograd can differentiate again.
         return (expr.decompose if is_grad_enabled() else expr)(dy, *ctx.outputs)
 
 
 class LogSoftmax(Softmax):
+    """x - log(sum(exp(x))) along `axis` of its one operand, x."""
+
     is_log = True
 
 
 class SoftmaxGrad(LoopOp):
+    """The gradient of softmax, or of log_softmax if `is_log`. Operands: (dy, the result y)."""
+
     axis: int
     is_log: bool
     dtype: dtypes.dtype
@@ -89,7 +101,12 @@ def _along(op: type[Softmax], x: Tensor, dim: int, dtype: dtypes.dtype | None) -
 @method
 @numpy_keywords
 def softmax(input: Tensor, dim: int, dtype: dtypes.dtype | None = None) -> Tensor:
-    """exp(input) / sum(exp(input)) along `dim`, after a cast to `dtype` if that is given."""
+    """exp(input) / sum(exp(input)) along `dim`, after a cast to `dtype` if that is given.
+
+    >>> flow.tensor([[0.0, 0.0], [0.0, 1.0]]).softmax(dim=1)
+    tensor([[0.5000, 0.5000],
+            [0.2689, 0.7311]])
+    """
     return _along(Softmax, input, dim, dtype)
 
 

@@ -1,4 +1,4 @@
-"""Sorting. The op finds positions; gathering the values there is what gives them a gradient."""
+"""Sorting. The op only finds positions, and the values get their gradient from a gather."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ __all__ = ["argsort", "sort", "topk"]
 
 
 class Argsort(OpExpr):
-    """The positions of the first `keep` elements in order. Equal elements stay in theirs."""
+    """Sorts its one operand along `axis`, and returns the positions of the first `keep` elements.
+
+    The sort is stable: equal elements keep their order.
+    """
 
     axis: int
     keep: int
@@ -50,7 +53,7 @@ def axis_and_length(name: str, x: Tensor, dim: int) -> tuple[int, int]:
 @method
 @numpy_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    """The positions of the elements along `dim`, in order. The sort is always stable."""
+    """The positions that would sort the elements along `dim`. The sort is always stable."""
     return Argsort(*axis_and_length("argsort", input, dim), bool(descending))(input)
 
 
@@ -65,7 +68,12 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
 @method
 @numpy_keywords
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
-    """The k largest or smallest elements along `dim`, always in order, and their positions."""
+    """The k largest or smallest elements along `dim`, always in order, and their positions.
+
+    >>> values, indices = flow.tensor([3, 9, 1, 7]).topk(2)
+    >>> values, indices
+    (tensor([9, 7]), tensor([1, 3]))
+    """
     k, (axis, length) = operator.index(k), axis_and_length("topk", input, dim)
     require(0 <= k <= length, f"topk: k must be in [0, {length}], got {k}")
     return ranked("topk", input, axis, Argsort(axis, k, bool(largest))(input))

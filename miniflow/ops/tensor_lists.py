@@ -1,4 +1,4 @@
-"""The norm of many tensors, and scaling them, in a few launches: what clipping is made of."""
+"""The norm of many tensors, and scaling them all, in a few launches, for gradient clipping."""
 
 from __future__ import annotations
 
@@ -38,7 +38,11 @@ def _check_floats(tensors: Iterable[Meta]) -> None:
 
 
 class TotalNorm(OpExpr):
-    """(factor or None, *tensors) -> the norm of all their elements, each times the factor."""
+    """The norm of all the elements of many tensors, as if they were one vector.
+
+    Operands: (factor, *tensors). Each element is first multiplied by `factor`, a 0-d tensor or
+    None.
+    """
 
     order: float
     differentiable_outputs = 0
@@ -87,7 +91,7 @@ class TotalNorm(OpExpr):
 
 
 class ScaleAll(OpExpr):
-    """(factor, *tensors): multiplies each tensor by the factor, in place."""
+    """Multiplies `count` tensors in place by one 0-d tensor. Operands: (factor, *tensors)."""
 
     count: int
 
@@ -144,5 +148,5 @@ _CLIP_FACTOR = Formula(
 
 
 def clip_factor(norm: Tensor, max_norm: float, scale: Tensor | None = None) -> Tensor:
-    """What brings `norm` down to `max_norm`, never above 1; and that times `scale`."""
+    """The factor, at most 1, that brings `norm` down to `max_norm`, multiplied by `scale`."""
     return _CLIP_FACTOR(norm, as_float(max_norm), 1.0 if scale is None else scale.to(norm.device))

@@ -1,4 +1,4 @@
-"""Ops that give another look at the same memory."""
+"""Views: ops whose results share their operand's memory, with another shape, strides or offset."""
 
 from __future__ import annotations
 
@@ -34,12 +34,17 @@ __all__ = [
 
 
 class View(ViewOp):
+    """Views its one operand in another `shape`, if the operand's strides allow that."""
+
     shape: Shape
 
     def windows(self, x: Meta) -> Window:
         strides = reshape_strides(x.shape, x.strides, self.shape)
         if strides is None:
-            raise ArgumentError(f"{x} cannot be seen as {self.shape} without a copy; use reshape")
+            raise ArgumentError(
+                f"a tensor of shape {tuple(x.shape)} and strides {x.strides} is not contiguous, "
+                f"and cannot be seen as {self.shape} without a copy: use reshape instead"
+            )
         return self.shape, strides, 0
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
@@ -47,11 +52,13 @@ class View(ViewOp):
 
 
 class Permute(ViewOp):
+    """Views its one operand with the axes reordered: axis i of the result is axis `order[i]`."""
+
     order: Shape
 
     def windows(self, x: Meta) -> Window:
         complete = sorted(self.order) == list(range(x.ndim))
-        require(complete, f"expected each of {x.ndim} dims once, got {self.order}")
+        require(complete, f"expected each of the tensor's {x.ndim} dims once, got {self.order}")
         return tuple(x.shape[i] for i in self.order), tuple(x.strides[i] for i in self.order), 0
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
@@ -59,13 +66,17 @@ class Permute(ViewOp):
 
 
 class Expand(ViewOp):
+    """Views its one operand as broadcast to `sizes`. A repeated axis gets a stride of 0."""
+
     sizes: Shape
 
     def windows(self, x: Meta) -> Window:
         added = len(self.sizes) - x.ndim
         kept = [old if new == -1 else new for old, new in zip(x.shape, self.sizes[added:])]
         fits = added >= 0 and all(old in (1, new) for old, new in zip(x.shape, kept))
-        require(fits, f"only dims of size 1 can grow: {tuple(x.shape)} cannot be {self.sizes}")
+        require(
+            fits, f"only dims of size 1 can grow, so {tuple(x.shape)} cannot become {self.sizes}"
+        )
         shape = (*self.sizes[:added], *kept)
         return shape, broadcast_strides(x.shape, x.strides, shape), 0
 
@@ -74,7 +85,10 @@ class Expand(ViewOp):
 
 
 class Region(ViewOp):
-    """Any window: a diagonal, say, or a view found again in its base."""
+    """Views its one operand's memory with any `shape`, `strides` and `offset`.
+
+    `as_strided` and `diagonal` use it, and autograd uses it to locate a view within its base.
+    """
 
     shape: Shape
     strides: Strides
@@ -112,7 +126,7 @@ def _may_overlap(shape: Shape, strides: Strides) -> bool:
 
 
 def zeros_with_strides(meta: Meta) -> Tensor:
-    """Zeros with a tensor's very strides, gaps included, so that its regions apply to them."""
+    """Zeros with exactly the strides of `meta`, gaps included, so that a Region of it applies."""
     if meta.is_dense:
         return filled(meta.dense(), 0)
     if meta.has_repeats:
@@ -122,7 +136,7 @@ def zeros_with_strides(meta: Meta) -> Tensor:
 
 
 class Slice(ViewOp):
-    """`length` elements along an axis, `step` apart."""
+    """Views `length` elements of its one operand along `axis`, from `start` and `step` apart."""
 
     axis: int
     start: int
@@ -142,7 +156,7 @@ class Slice(ViewOp):
 
 
 class Select(Slice):
-    """A slice of one element, without its axis."""
+    """Views its one operand at the index `start` along `axis`, and drops that axis."""
 
     def windows(self, x: Meta) -> Window:
         shape, strides, offset = super().windows(x)
@@ -156,7 +170,10 @@ def _view_expr(name: str, x: Meta, shape: Shape) -> tuple[View, bool]:
     known = math.prod(size for size in shape if size != -1)
     full = tuple(x.numel // known if size == -1 and known else size for size in shape)
     valid = shape.count(-1) <= 1 and min(full, default=0) >= 0 and math.prod(full) == x.numel
-    require(valid, f"{name}: shape {shape} is invalid for {x.numel} elements")
+    if not valid:
+        hint = ": only one size may be -1" * (shape.count(-1) > 1)
+        elements = f"the {x.numel} elements of a tensor of shape {tuple(x.shape)}"
+        raise ArgumentError(f"{name}: shape {shape} is invalid for {elements}{hint}")
     return View(full), reshape_strides(x.shape, x.strides, full) is not None
 
 
@@ -165,7 +182,7 @@ def _reinterpreted(x: Tensor, dtype: dtypes.dtype) -> Tensor:
         return view(x, x.shape)
     old, new = x.dtype.itemsize, dtype.itemsize
     shape, strides = tuple(x.shape), x.stride()
-    if old != new:  # the last dim takes up the difference
+    if old != new:  # the last dim changes size, so that a row keeps its bytes
         spans = [count * old for count in (*shape[-1:], *strides[:-1], x.storage_offset())]
         fits = x.ndim and strides[-1] == 1 and not any(span % new for span in spans)
         require(fits, f"view: the rows of {x._meta} must be dense, and whole elements of {dtype}")
@@ -178,9 +195,14 @@ def _reinterpreted(x: Tensor, dtype: dtypes.dtype) -> Tensor:
 def view(
     input: Tensor, *shape: Any, size: Sequence[int] | None = None, dtype: dtypes.dtype | None = None
 ) -> Tensor:
-    """The same elements in another shape, one size of which may be -1. Never copies.
+    """The same elements in another shape, one size of which may be -1. It never copies.
 
-    Given a dtype instead, the same bits as elements of that dtype.
+    Given a dtype instead of a shape, it reads the same bits as elements of that dtype.
+
+    >>> x = flow.zeros(4)
+    >>> x.view(2, -1)[1, 0] = 5
+    >>> x
+    tensor([0., 0., 5., 0.])
     """
     if dtype or (len(shape) == 1 and isinstance(shape[0], dtypes.dtype)):
         return _reinterpreted(input, dtype or shape[0])
@@ -190,7 +212,12 @@ def view(
 
 @method
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
-    """Like `view`, but copies where the strides allow no view."""
+    """The same elements in another shape: a view if the strides allow one, and otherwise a copy.
+
+    >>> flow.arange(6).reshape(2, -1)
+    tensor([[0, 1, 2],
+            [3, 4, 5]])
+    """
     wanted = integers("reshape", sizes if shape is None else (*sizes, shape))
     expr, is_viewable = _view_expr("reshape", input._meta, wanted)
     return expr(input if is_viewable else input.contiguous())
@@ -220,7 +247,12 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 @method
 @numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    """Insert a dim of size 1."""
+    """A view with a new dim of size 1 at position `dim`.
+
+    >>> flow.tensor([1, 2]).unsqueeze(1)
+    tensor([[1],
+            [2]])
+    """
     axis = wrap_axis("unsqueeze", dim, input.ndim + 1)
     return View((*input.shape[:axis], 1, *input.shape[axis:]))(input)
 
@@ -236,7 +268,12 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 
 @method
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
-    """Reorder the dims."""
+    """A view with the dims in the given order.
+
+    >>> images = flow.zeros(8, 3, 32, 24)
+    >>> tuple(images.permute(0, 2, 3, 1).shape)
+    (8, 32, 24, 3)
+    """
     given = integers("permute", order if dims is None else (*order, dims))
     return Permute(tuple(wrap_axis("permute", dim, input.ndim) for dim in given))(input)
 
@@ -249,7 +286,13 @@ def _swap_expr(ndim: int, dim0: int, dim1: int) -> Permute:
 
 @method
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    """Swap two dims."""
+    """A view with two dims swapped.
+
+    >>> flow.tensor([[1, 2, 3], [4, 5, 6]]).transpose(0, 1)
+    tensor([[1, 4],
+            [2, 5],
+            [3, 6]])
+    """
     return _swap_expr(input.ndim, dim0, dim1)(input)
 
 
@@ -257,15 +300,19 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix."""
     if input.ndim > 2:
-        raise ArgumentError(f"t: expected at most 2 dims, got shape {tuple(input.shape)}")
+        raise ArgumentError(
+            f"t: expected at most 2 dims, got shape {tuple(input.shape)}: use transpose or mT"
+        )
     return transpose(input, 0, -1)
 
 
 def _reversed_dims(input: Tensor) -> Tensor:
+    """A view with all dims in reverse order. For a matrix, that is the transpose."""
     return Permute(tuple(reversed(range(input.ndim))))(input)
 
 
 def _last_dims_swapped(input: Tensor) -> Tensor:
+    """A view with the last two dims swapped: the transpose of each matrix in a batch."""
     return transpose(input, -2, -1)
 
 
@@ -275,7 +322,7 @@ attach("mT", property(_last_dims_swapped))
 
 @method
 def expand(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
-    """Repeat dims of size 1, and add leading ones, without copying. A size of -1 is kept."""
+    """Repeat dims of size 1, and add leading dims, without copying. A size of -1 keeps a dim."""
     return Expand(integers("expand", sizes if size is None else (*sizes, size)))(input)
 
 
@@ -293,12 +340,14 @@ def existing_axis(name: str, dim: int, x: Tensor) -> int:
 
 @method
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    """`length` elements along `dim`, from `start`."""
+    """A view of `length` elements along `dim`, from `start`."""
     axis = existing_axis("narrow", dim, input)
     start, length, size = operator.index(start), operator.index(length), input.shape[axis]
     first = start + size * (start < 0)
     if not 0 <= first <= first + length <= size:
-        raise ArgumentError(f"narrow: {length} elements from {start} do not fit in {size}")
+        raise ArgumentError(
+            f"narrow: {length} elements from {start} do not fit in dim {axis} of size {size}"
+        )
     return Slice(axis, first, length)(input)
 
 
@@ -313,7 +362,10 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 
 class Unfold(ViewOp):
-    """Windows of `size` elements along an axis, `step` apart. Each lies along a new last axis."""
+    """Views its one operand as windows of `size` elements along `axis`, `step` apart.
+
+    The elements of each window lie along a new last axis.
+    """
 
     axis: int
     size: int
@@ -322,14 +374,16 @@ class Unfold(ViewOp):
     def windows(self, x: Meta) -> Window:
         length = x.shape[self.axis]
         fits = 0 <= self.size <= length and self.step > 0
-        require(fits, f"{length} elements have no windows of {self.size}, {self.step} apart")
+        require(
+            fits, f"a dim of size {length} has no windows of size {self.size}, {self.step} apart"
+        )
         count = (length - self.size) // self.step + 1
         shape, strides, _ = Slice(self.axis, 0, count, self.step).windows(x)
         return (*shape, self.size), (*strides, x.strides[self.axis]), 0
 
     def gradient(self, ctx: Context, dy: Tensor) -> Tensor:
         dx = filled(ctx.metas[0].new(dtype=dtypes.compute_type(dy.dtype)), 0)
-        for start in range(0, self.size, self.step):  # so that no part overlaps itself
+        for start in range(0, self.size, self.step):  # in parts whose windows do not overlap
             self(dx)[..., start : start + self.step].add_(dy[..., start : start + self.step])
         return dx
 
@@ -345,7 +399,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
-    """Any view of the memory that the tensor was cut from."""
+    """A view with any sizes, strides and offset, within the memory of the tensor's base."""
     shape, strides = integers("as_strided", [size]), integers("as_strided", [stride])
     is_valid = len(shape) == len(strides) and min(shape + strides, default=0) >= 0
     require(
@@ -356,5 +410,5 @@ def as_strided(
     offset = first - base.storage_offset()
     span = base._meta.view(shape, strides).nbytes
     is_inside = offset >= 0 and (not span or offset * base.itemsize + span <= base._meta.nbytes)
-    require(is_inside, f"as_strided: the view leaves {base._meta}")
+    require(is_inside, f"as_strided: the view reaches outside the memory of {base._meta}")
     return Region(shape, strides, offset)(base)

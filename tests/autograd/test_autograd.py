@@ -149,6 +149,27 @@ def test_a_wrong_backward_is_named(backward, message):
         y.sum().backward()
 
 
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (lambda x: (x * 2).backward(), ValueError, r"scalar, got shape \(2,\): call .sum\(\)"),
+        (lambda x: x.backward(flow.ones(3)), ValueError, r"output's shape, \(2,\), got \(3,\)"),
+        (lambda x: x.detach().sum().backward(), RuntimeError, "the output .* outside no_grad"),
+        (lambda x: flow.autograd.grad(x.sum(), [x, x.detach()]), RuntimeError, "input 1 does not"),
+        (lambda x: flow.autograd.grad(x.sum(), leaf(1.0)), RuntimeError, "allow_unused=True"),
+        (lambda x: x.long().requires_grad_(), ValueError, r"with .float\(\)"),
+        (lambda x: (x * 2).requires_grad_(False), ValueError, "an op made this tensor"),
+        (lambda x: setattr(x, "grad", 0), ValueError, "or be None, got int"),
+        (lambda x: len(x.sum()), TypeError, r"use .item\(\)"),
+        (lambda x: function(lambda ctx, x: ctx.save_for_backward(2), None)(x), TypeError, "ctx.k"),
+        (lambda x: flow.autocast(flow.bfloat16), TypeError, "device type comes before"),
+    ],
+)
+def test_a_common_mistake_gets_advice(mistake, kind, message):
+    with pytest.raises(kind, match=message):
+        mistake(leaf([1.0, 2.0]))
+
+
 def test_once_differentiable():
     x = leaf(3.0)
     y = function(lambda ctx, x: x * 2, once_differentiable(lambda ctx, dy: dy * 2))(x)

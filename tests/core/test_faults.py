@@ -266,11 +266,10 @@ def test_work_goes_on_after_running_out_of_memory(device):
 def test_ctrl_c_interrupts_a_long_run(mode, device):
     x, running = flow.ones(256, 256, device=device), threading.Event()
     step = flow.compile(lambda x: x @ x) if mode == "lazy" else lambda x: x @ x
-    main = threading.get_ident()
 
     def press():
         running.wait()
-        signal.pthread_kill(main, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

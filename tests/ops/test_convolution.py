@@ -94,11 +94,11 @@ def test_empty_tensors(device, shapes):
     ("options", "message"),
     [
         ({"stride": 2**62, "padding": 2**61}, "must be below"),
-        ({"groups": 0}, "0 groups for 4 filters"),
+        ({"groups": 0}, "groups=0 must divide"),
         ({"groups": 2}, "expected 6 channels, got 3"),
         ({"dilation": [1, 3]}, "does not fit"),
         ({"bias": flow.ones(3)}, "expected 4 biases"),
-        ({"weight": flow.ones(4, 3, 3)}, "expected 4 dims"),
+        ({"weight": flow.ones(4, 3, 3)}, "the weight must have 4 dims"),
         ({"weight": flow.ones(4, 3, 3, 3).double()}, "dtypes must be equal"),
     ],
 )

@@ -62,7 +62,7 @@ def test_writes_by_tensors_and_masks_stay_live_in_a_graph(device):
 
 def test_a_graph_refuses_a_shape_that_depends_on_data():
     with pytest.raises(flow.TracingError, match="depends on the data"):
-        flow.compile(lambda x: x[x > 0])(flow.randn(3))
+        flow.compile(lambda x: x[x > 0], fullgraph=True)(flow.randn(3))
 
 
 def test_a_0d_tensor_selects_a_view(device):

@@ -38,6 +38,7 @@ def evaluate(sample, tensors, differentiate):
     return results, list(sample.gradients(tensors, results)) if differentiate else []
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot watch")  # the sample's arrays, which never change
 @pytest.mark.parametrize(("case", "device", "dtype", "mode"), COMBINATIONS)
 def test_values_and_gradients(case, device, dtype, mode):
     """Values against NumPy; gradients against float64's, which finite differences vouch for."""

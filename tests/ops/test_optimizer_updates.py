@@ -165,7 +165,7 @@ def test_clipping_without_gradients_and_by_value(device):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_120"])
 def test_the_kernels_compile(target):
     from absent_gpus import TARGETS, compile_all, kernels_of
 

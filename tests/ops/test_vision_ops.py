@@ -108,8 +108,8 @@ def test_a_nan_stays_in_its_channel_and_passes_the_relu(device):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"running_var": flow.ones(2)}, r"3 channels need as many values, got \(2,\)"),
-        ({"weight": flow.ones(3, 1)}, r"3 channels need as many values, got \(3, 1\)"),
+        ({"running_var": flow.ones(2)}, r"3 channels in dim 1, .* shape \(2,\)"),
+        ({"weight": flow.ones(3, 1)}, r"3 channels in dim 1, .* shape \(3, 1\)"),
         ({"running_var": flow.ones(3).long()}, "floating"),
         ({"running_var": flow.ones(1).expand(3)}, "expanded"),
         ({"momentum": flow.ones(2)}, "one number"),

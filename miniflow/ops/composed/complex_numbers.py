@@ -36,7 +36,7 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
 
 
 def real(input: Tensor) -> Tensor:
-    """A view of the real parts. A real tensor is its own."""
+    """A view of the real parts. A real tensor is returned as it is."""
     return view_as_real(input).select(-1, 0) if input.dtype.is_complex else input
 
 
@@ -60,7 +60,7 @@ attach("imag", property(imag, _set_imag))
 
 @method
 def conj(input: Tensor) -> Tensor:
-    """The complex conjugates, as a new tensor. A real tensor is its own."""
+    """The complex conjugates, as a new tensor. A real tensor is returned as it is."""
     return complex(real(input), -imag(input)) if input.dtype.is_complex else input
 
 
@@ -75,7 +75,10 @@ def resolve_conj(input: Tensor) -> Tensor:
 
 
 def parts_off_zero(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts with 0 moved to 1, and where it was. Magnitude and angle have no slope at 0."""
+    """The real parts, the imaginary parts and a mask of the zeros of z, with each zero moved to 1.
+
+    Magnitude and angle have no derivative at 0, so callers compute them at 1 and mask the result.
+    """
     is_zero = (real(z) == 0) & (imag(z) == 0)
     return real(z).masked_fill(is_zero, 1), imag(z), is_zero
 

@@ -45,7 +45,7 @@ def _is_complex(x: Any) -> bool:
 
 
 def _parts(x: Any) -> tuple[Any, Any]:
-    """Of a tensor or a number, be it complex or real."""
+    """The real and the imaginary part of a tensor or a number, which may itself be real."""
     if _is_complex(x):
         return x.real, x.imag
     return x, zeros_like(x) if isinstance(x, Tensor) else 0
@@ -112,7 +112,7 @@ def _sum(expr: Any, x: Tensor) -> Tensor:
 
 
 def _product(multiply: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Tensor:
-    """A graph's rotary pattern recognises the last line."""
+    """A complex product. The compiler's rotary pattern matches the ops of the last line."""
     if not _is_complex(x):
         return _joined(multiply(x, y.real), multiply(x, y.imag))
     if not _is_complex(y):
@@ -142,7 +142,7 @@ def _divide(expr: Any, x: Any, y: Any) -> Tensor:
         return _joined(x.real / y, x.imag / y)
     if not isinstance(y, Tensor):
         return x * (1 / y)
-    size = y.abs()  # dividing by it twice avoids its square, which may overflow
+    size = y.abs()  # divide by it twice, because its square may overflow
     return x * (y.conj() / size) / size
 
 
@@ -212,7 +212,7 @@ def _full(expr: Generate, *operands: Any) -> Tensor:
 
 @_rule(Sample)
 def _sample(expr: Sample, key: Any, offset: Any, scale: Any) -> Tensor:
-    """As in PyTorch, the two parts of a normal number share its variance."""
+    """As in PyTorch, each part of a complex normal number has half of the variance."""
     pairs = expr.meta.new((*expr.meta.shape, 2), dtypes.PART_OF[expr.meta.dtype])
     scale = scale * math.sqrt(0.5) if expr.name == "normal" else scale
     return complex_from_new(expr.replace(meta=pairs)(key, offset, scale))

@@ -36,7 +36,7 @@ def _along(name: str, x: Tensor, dim: int, index: Tensor) -> Indexing:
 
 
 def _slices(name: str, x: Tensor, dim: int, index: Tensor) -> tuple[Indexing, list[Tensor]]:
-    """The indexing and the index of the index_* functions, which name whole slices."""
+    """The Indexing and the index tensor for an index_* function, which picks whole slices."""
     require_tensor(name, index, "the index")
     if index.ndim > 1:
         raise IndexError(f"{name}: the index must be a vector, got shape {tuple(index.shape)}")
@@ -50,7 +50,7 @@ def _slices(name: str, x: Tensor, dim: int, index: Tensor) -> tuple[Indexing, li
 @method
 @numpy_keywords
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """For dim 1: result[i, j] = input[i, index[i, j]]."""
+    """Pick elements along `dim` by index. For dim 1: out[i, j] = input[i, index[i, j]]."""
     return indexing.take(input, _along("gather", input, dim, index), [index])
 
 
@@ -60,9 +60,9 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if dim is None:
         input, indices, dim = input.flatten(), indices.flatten(), 0
     axis = wrap_axis("take_along_dim", dim, input.ndim)
-    require(
-        input.ndim == indices.ndim, f"take_along_dim: expected {input.ndim} dims in the indices"
-    )
+    if indices.ndim != input.ndim:
+        wanted = f"the input's {input.ndim} dims"
+        raise ArgumentError(f"take_along_dim: the indices must have {wanted}, got {indices.ndim}")
     others = broadcast_shapes(*(x.shape[:axis] + x.shape[axis + 1 :] for x in (input, indices)))
     input, indices = (x.expand(*others[:axis], -1, *others[axis:]) for x in (input, indices))
     return indexing.take(input, Indexing("take_along_dim", (axis,), None, wraps=True), [indices])
@@ -89,8 +89,8 @@ def _scattering(
         fits = max(src.ndim, 1) == max(index.ndim, 1) and all(
             map(int.__ge__, src.shape, index.shape)
         )
-        require(fits, f"{name}: src must cover the index {index._meta}, got {src._meta}")
-        require(src.dtype is x.dtype, f"{name}: src must have the dtype {x.dtype}, got {src.dtype}")
+        require(fits, f"{name}: src must be as large as the index {index._meta}, got {src._meta}")
+        require(src.dtype is x.dtype, f"{name}: src must be {x.dtype} too, got {src.dtype}")
         if src.shape != index.shape and src.ndim:
             src = src[tuple(map(slice, index.shape)) or 0]
     return along, [index], src, combine
@@ -115,7 +115,10 @@ def scatter(
     value: float | None = None,
     reduce: str | None = None,
 ) -> Tensor:
-    """A copy of `input` in which, for dim 1, [i, index[i, j]] = src[i, j], or a number."""
+    """A copy of `input`, with `src` (a tensor or a number) written to the places in `index`.
+
+    For dim 1: out[i, index[i, j]] = src[i, j].
+    """
     src, combine = value if src is None else src, _reduction("scatter", reduce, _SCATTERS)
     return put(input, *_scattering("scatter", input, dim, index, src, combine))
 
@@ -130,6 +133,7 @@ def scatter_(
     value: float | None = None,
     reduce: str | None = None,
 ) -> Tensor:
+    """`scatter` in place. For dim 1: self[i, index[i, j]] = src[i, j]."""
     src, combine = value if src is None else src, _reduction("scatter_", reduce, _SCATTERS)
     return put_(self, *_scattering("scatter_", self, dim, index, src, combine))
 
@@ -142,6 +146,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 @method
 def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add` in place. For dim 1: self[i, index[i, j]] += src[i, j]."""
     return put_(self, *_scattering("scatter_add_", self, dim, index, src, "sum"))
 
 
@@ -157,7 +162,7 @@ def _identity(combine: str | None, dtype: dtypes.dtype) -> float:
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """`scatter`, taking the "sum", "mean", "prod", "amax" or "amin" of the values that meet."""
+    """`scatter`, combining the values for one place by "sum", "mean", "prod", "amax" or "amin"."""
     combine = _reduction("scatter_reduce", reduce, _REDUCTIONS)
     along, indices, src, _ = _scattering("scatter_reduce", input, dim, index, src, combine)
     start = input if include_self else put(input, along, indices, _identity(combine, input.dtype))
@@ -192,6 +197,7 @@ def index_add(
 def index_add_(
     self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:
+    """`index_add` in place: add alpha * `source` to the slices that `index` names."""
     source = source if is_one(alpha) else source * alpha
     return put_(self, *_writing_slices("index_add_", self, dim, index, source, "sum"))
 
@@ -204,6 +210,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 @method
 def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`index_copy` in place: write the slices of `source` to those that `index` names."""
     return put_(self, *_writing_slices("index_copy_", self, dim, index, source, None))
 
 
@@ -221,6 +228,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 @method
 def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`index_fill` in place: write one value to the slices that `index` names."""
     return put_(self, *_filling(self, dim, index, value))
 
 
@@ -228,16 +236,18 @@ def index_fill_(self: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A copy of `input`, with the elements of `source`, in order, where the mask is True."""
     require(mask.dtype is dtypes.bool_, f"masked_scatter: expected a bool mask, got {mask.dtype}")
-    require(source.dtype is input.dtype, f"masked_scatter: the source must be {input.dtype}")
+    if source.dtype is not input.dtype:
+        raise ArgumentError(f"masked_scatter: source must be {input.dtype} too, got {source.dtype}")
     mask = mask.expand(broadcast_shapes(input.shape, mask.shape))
-    ranks = mask.flatten().cumsum(0).view(mask.shape) * mask  # from 1, and 0 where it is False
+    ranks = mask.flatten().cumsum(0).view(mask.shape) * mask  # counts from 1; 0 where False
     padded = cat([source.new_zeros(1), source.flatten()])
     return indexing.take(padded, Indexing("masked_scatter", (0,), 0), [ranks]).where(mask, input)
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """A new last dim, with a 1 at each class. -1 classes are as many as the largest one needs."""
-    require(tensor.dtype is dtypes.int64, f"one_hot: expected int64 classes, got {tensor.dtype}")
+    """One-hot vectors along a new last dim. By default, `num_classes` is the largest class + 1."""
+    if tensor.dtype is not dtypes.int64:
+        raise ArgumentError(f"one_hot: expected int64 classes, got {tensor.dtype}: use .long()")
     if num_classes == -1:
         require(tensor.numel(), "one_hot: an empty tensor needs num_classes")
         num_classes = size_from(tensor.amax(), "one_hot") + 1

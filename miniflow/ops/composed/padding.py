@@ -10,7 +10,7 @@ from miniflow.core.tensor import Tensor
 from miniflow.ops.creation import arange, filled
 from miniflow.ops.limits import check_fits
 
-# From positions that may lie outside an axis, and its size, to the positions that they copy.
+# For each mode: given positions that may lie outside an axis of some size, where to copy from.
 _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "reflect": lambda at, size: (size - 1) - (at.abs() - (size - 1)).abs(),
     "replicate": lambda at, size: at.clamp(0, size - 1),
@@ -21,7 +21,7 @@ _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """Grow the last dims by (left, right), (top, bottom) and so on. A negative amount cuts.
+    """Pad the last dims by (left, right), then (top, bottom) and so on. A negative amount cuts.
 
     The modes are "constant", "reflect", "replicate" and "circular".
     """
@@ -35,7 +35,7 @@ def pad(
     require(mode in _SOURCES, f"pad: mode must be one of {['constant', *_SOURCES]}, got {mode!r}")
     require(not value, f'pad: only the mode "constant" takes a value, got {mode!r}')
     for axis, before, after in margins:
-        if mode == "circular" and min(before, after) < 0:  # what is cut does not come round
+        if mode == "circular" and min(before, after) < 0:  # cut first, so cut parts do not wrap
             input = _pad_with(input, [(axis, min(before, 0), min(after, 0))], 0)
             before, after = max(before, 0), max(after, 0)
         size = input.shape[axis]

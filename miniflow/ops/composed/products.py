@@ -22,8 +22,10 @@ __all__ = [
 
 def _product(name: str, a: Tensor, b: Tensor, ndims: tuple[int, int]) -> Tensor:
     if (a.ndim, b.ndim) != ndims or a.shape[:-2] != b.shape[:-2]:
-        wanted = f"{ndims[0]} and {ndims[1]} dims" + ", with one batch size" * (ndims[0] == 3)
-        raise ArgumentError(f"{name}: expected {wanted}, got {tuple(a.shape)} and {tuple(b.shape)}")
+        batch = " with one batch size" * (ndims[0] == 3)
+        wanted = f"operands of {ndims[0]} and {ndims[1]} dims{batch}"
+        got = f"shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        raise ArgumentError(f"{name}: expected {wanted}, got {got}: matmul (@) takes any dims")
     return matmul(a, b)
 
 
@@ -53,7 +55,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @method
 def kron(input: Tensor, other: Tensor) -> Tensor:
-    """Blocks: `other` times each element of `input`."""
+    """The Kronecker product: a block matrix of `other` times each element of `input`."""
     ndim = max(input.ndim, other.ndim)
     outer, inner = ((1,) * (ndim - x.ndim) + x.shape for x in (input, other))
     blocks = input.reshape([n for size in outer for n in (size, 1)])
@@ -90,7 +92,7 @@ def baddbmm(
 
 @method
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    """Each element of one vector times each of another."""
+    """The outer product of two vectors: out[i, j] = input[i] * vec2[j]."""
     shapes = f"{tuple(input.shape)} and {tuple(vec2.shape)}"
     require(input.ndim == 1 == vec2.ndim, f"outer: expected two vectors, got {shapes}")
     return input.unsqueeze(1) * vec2
@@ -98,12 +100,12 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 @method
 def inner(input: Tensor, other: Tensor) -> Tensor:
-    """The products summed over the last dim of both."""
+    """The inner products along the last dim of both tensors."""
     return tensordot(input, other, ([-1], [-1])) if input.ndim and other.ndim else input * other
 
 
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    """The products summed over a's last `dims` dims and b's first, or over two lists of dims."""
+    """Contract the last `dims` dims of a with the first of b, or pair up two lists of dims."""
     of_a, of_b = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     require(len(of_a) == len(of_b), f"tensordot: the dims must pair up, got {dims}")
     left, right = [f"a{i}" for i in range(a.ndim)], [f"b{i}" for i in range(b.ndim)]
@@ -126,13 +128,13 @@ class _Term(NamedTuple):
         return self.tensor.permute([self.labels.index(label) for label in labels])
 
     def summed(self, kept: Collection[str]) -> _Term:
-        """Summed over the other labels."""
+        """This term, summed over the dims whose labels are not in `kept`."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         x = self.tensor.sum(axes) if axes else self.tensor
         return _Term(x, [label for label in self.labels if label in kept])
 
     def without_repeats(self) -> _Term:
-        """A label that appears twice stands for a diagonal."""
+        """This term, with each pair of dims that share a label replaced by their diagonal."""
         for second, label in enumerate(self.labels):
             if (first := self.labels.index(label)) < second:
                 is_square = self.tensor.shape[first] == self.tensor.shape[second]
@@ -178,13 +180,16 @@ def _einsum(terms: list[_Term], output: list[str]) -> Tensor:
 
 
 def _labels(subscripts: str, unnamed: int) -> list[str]:
-    """The dims under `...` are numbered from the last, which is how broadcasting pairs them."""
+    """A label for each dim. Those under `...` are numbered from the last, as broadcasting pairs."""
     before, dots, after = subscripts.partition("...")
     return [*before, *(str(i) for i in reversed(range(unnamed if dots else 0))), *after]
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Sums of products in Einstein's notation, such as "bhid,bhjd->bhij", from left to right."""
+    """Sums of products in Einstein's notation, such as "bhid,bhjd->bhij".
+
+    The operands are contracted in pairs, from left to right.
+    """
     tensors = given_tensors(operands)
     inputs, arrow, wanted = equation.replace(" ", "").partition("->")
     parts = inputs.split(",")

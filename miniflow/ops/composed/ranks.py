@@ -34,14 +34,17 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Ran
 @method
 @numpy_keywords
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower middle value: of everything, or along `dim` and then with its position."""
+    """The median of all elements, or with `dim` the medians along it and their positions.
+
+    Of two middle values, it takes the lower.
+    """
     if dim is None:
         return median(input.flatten(), 0).values if input.numel() else input.sum() * math.nan
     axis, length = axis_and_length("median", input, dim)
     if not length:
-        raise IndexError(f"median: cannot take it along an empty dim of {tuple(input.shape)}")
+        raise IndexError(f"median: dim {axis} of shape {tuple(input.shape)} is empty")
     position = _kth_position(input, (length + 1) // 2, axis)
-    has_nan = input.isnan().any(axis, keepdim=True)  # a NaN wins, and argmax finds it
+    has_nan = input.isnan().any(axis, keepdim=True)  # the median is then NaN, which argmax finds
     position = input.argmax(axis, keepdim=True).where(has_nan, position)
     return ranked("median", input, axis, position, keepdim)
 
@@ -65,10 +68,10 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
-    """The value below which the share `q` of the elements lie. A vector q adds a first dim."""
+    """The value below which the fraction `q` of the elements lie. A vector q adds a first dim."""
     if interpolation not in _INTERPOLATIONS:
         raise ArgumentError(
-            f"quantile: expected one of {[*_INTERPOLATIONS]}, got {interpolation!r}"
+            f"quantile: interpolation must be one of {[*_INTERPOLATIONS]}, got {interpolation!r}"
         )
     is_valid = input.is_floating_point() and input.numel()
     require(is_valid, f"quantile: expected some floating values, got {input._meta}")

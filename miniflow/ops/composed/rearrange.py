@@ -20,6 +20,7 @@ from miniflow.ops.concatenation import cat, stack
 from miniflow.ops.convert import contiguous_format
 from miniflow.ops.creation import arange
 from miniflow.ops.indexing import Indexing, take
+from miniflow.ops.inplace import CHANGED_LEAF
 from miniflow.ops.pointwise import Formula, Result
 from miniflow.ops.views import existing_axis, squeeze, t, transpose, unsqueeze
 from miniflow.primitives.formula.expr import Expr, required
@@ -37,12 +38,13 @@ def _attach_in_place(functor: Callable[..., Tensor]) -> None:
     @functools.wraps(functor)
     def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.requires_grad and self.is_leaf and is_grad_enabled():
-            raise RuntimeError("a leaf that requires grad can only change in place under no_grad()")
-        with enable_grad():  # a history that it has must lead to its new shape
+            raise RuntimeError(CHANGED_LEAF)
+        with enable_grad():  # even under no_grad, its autograd history must get the new shape
             view = functor(self, *args, **kwargs)
         self._meta, self._edge = view._meta, None if self.is_leaf else view._edge
         return self
 
+    in_place.__doc__ = f"`{functor.__name__}` in place: this tensor itself becomes the view."
     attach(f"{functor.__name__}_", in_place)
 
 
@@ -101,9 +103,11 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def meshgrid(*tensors: Any, indexing: str | None = "ij") -> tuple[Tensor, ...]:
-    """Each vector, repeated over a grid with one dim for each. "xy" swaps the first two dims."""
+    """Coordinate grids: each vector, repeated along the others' dims. "xy" swaps the first two."""
     vectors = given_tensors(tensors)
-    require(indexing in (None, "ij", "xy"), f'meshgrid: expected "ij" or "xy", got {indexing!r}')
+    require(
+        indexing in (None, "ij", "xy"), f'meshgrid: indexing must be "ij" or "xy", got {indexing!r}'
+    )
     alike = len({x.dtype for x in vectors}) == 1 and all(x.ndim <= 1 for x in vectors)
     require(alike, f"meshgrid: expected vectors of one dtype, got {[x._meta for x in vectors]}")
     spread = (x.view(x.numel(), *[1] * i) for i, x in enumerate(reversed(vectors)))
@@ -149,7 +153,7 @@ def vstack(tensors: Sequence[Tensor]) -> Tensor:
 def tensor_split(
     input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
 ) -> tuple[Tensor, ...]:
-    """That many pieces along `dim`, of nearly one size; or the pieces between these indices."""
+    """Cut along `dim` into a number of nearly equal pieces, or at the listed indices."""
     axis, cuts = existing_axis("tensor_split", dim, input), indices_or_sections
     cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
     if not isinstance(cuts, Sequence):
@@ -204,7 +208,7 @@ def roll(
 
 @method
 def repeat(input: Tensor, *counts: Any, repeats: Sequence[int] | None = None) -> Tensor:
-    """The whole tensor, that many times along each dim."""
+    """Tile the whole tensor, with one count of copies for each dim."""
     times = integers("repeat", counts if repeats is None else (*counts, repeats))
     is_valid = len(times) >= input.ndim and min(times, default=0) >= 0
     require(is_valid, f"repeat: expected at least {input.ndim} counts, none negative, got {times}")
@@ -230,7 +234,7 @@ def repeat_interleave(
     *,
     output_size: int | None = None,
 ) -> Tensor:
-    """Each slice along `dim`, or each element, that many times in a row.
+    """Repeat each slice along `dim`, or each element, `repeats` times in a row.
 
     A tensor of counts makes this wait for the device, unless `output_size` gives their sum.
     """

@@ -40,6 +40,7 @@ def bernoulli(
 
 @method
 def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with ones with the probability `p`, and otherwise with zeros."""
     return copy_(self, _coins(self, p, generator))
 
 
@@ -65,7 +66,7 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """`num_samples` positions from each row of weights, drawn in proportion to them."""
+    """Draw `num_samples` indices from each row of weights, with chances in proportion to them."""
     is_valid = input.ndim in (1, 2) and input.is_floating_point() and input.shape[-1]
     require(is_valid, f"multinomial: expected a vector or rows of weights, got {input._meta}")
     most = math.inf if replacement else input.shape[-1]
@@ -78,6 +79,7 @@ def multinomial(
         edges = _WEIGHT(weights, total).cumsum(-1, dtype=dtypes.float64)
         u = uniform_sample(edges._meta.new((*input.shape[:-1], num_samples)), 0, 1, generator)
         return searchsorted(edges, u * edges[..., -1:], right=True)
-    # Each weight is the rate of a random clock, and the clocks that ring first are the draws.
+    # Divide each weight by an exponential random number. The largest quotients are then a sample
+    # without replacement, in proportion to the weights.
     speeds = _RACE(weights, total, exponential_sample(weights._meta.new(), 1, generator))
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)[1]

@@ -1,5 +1,8 @@
-"""Finding and counting elements. Most results have a shape that depends on the data, so these
-wait for the device, and a graph refuses them."""
+"""Finding and counting elements.
+
+Most results have a shape that depends on the data, so those functors wait for the device, and a
+graph refuses them.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ __all__ = [
 
 
 def size_from(x: Tensor, name: str) -> int:
-    """The value of a one-element tensor, to be a size of the result of the function `name`."""
+    """Read a one-element tensor that decides a size of the result of the function `name`."""
     return int(read(x, f"{name}, whose result has a shape that depends on the data,").item())
 
 
@@ -33,14 +36,14 @@ def _true_positions(name: str, mask: Tensor) -> Tensor:
     mask = mask.bool().flatten()
     ranks = mask.cumsum(0)
     count = size_from(ranks[-1], name) if len(mask) else 0
-    # Each position goes to the slot of its rank. Slot 0 takes all the others, and is dropped.
+    # The k-th true position is written to slot k. All false positions go to slot 0, which is cut.
     slots = empty(count + 1, dtype=dtypes.int64, device=mask.device)
     indexing = Indexing(name, (0,), 0, distinct=True)
     return put_(slots, indexing, [ranks * mask], arange(len(mask), device=mask.device))[1:]
 
 
 def unravel_index(indices: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """Positions in a flattened tensor of this shape, as one tensor of coordinates for each dim."""
+    """Convert positions in a flattened tensor of this shape to coordinates, one tensor per dim."""
     coordinates = []
     for size in reversed(shape[1:]):
         coordinates.append(indices % max(size, 1))
@@ -54,7 +57,7 @@ def true_coordinates(name: str, mask: Tensor) -> tuple[Tensor, ...]:
 
 @method
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """The coordinates of the elements that are not zero: a row each, or a tensor for each dim."""
+    """The coordinates of the nonzero elements: a row each, or with `as_tuple` a tensor per dim."""
     coordinates = true_coordinates("nonzero", input)
     return coordinates if as_tuple else stack(coordinates, 1)[:, : input.ndim]
 
@@ -82,7 +85,8 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     require(is_valid, f"bincount: expected a vector of integers, got {input._meta}")
     require(minlength >= 0, f"bincount: minlength must not be negative, got {minlength}")
     if weights is not None:
-        require(weights.shape == input.shape, f"bincount: expected {len(input)} weights")
+        fits = weights.shape == input.shape
+        require(fits, f"bincount: expected {len(input)} weights, got shape {tuple(weights.shape)}")
         weights = weights if weights.dtype is dtypes.float32 else weights.double()
     length = max(size_from(input.amax(), "bincount") + 1 if len(input) else 0, minlength, 1)
     dtype = dtypes.int64 if weights is None else weights.dtype
@@ -112,7 +116,8 @@ def unique_consecutive(
 ) -> Any:
     """The first of each run of equal elements, or of equal slices along `dim`.
 
-    On request also the run that each element is in, and the length of each run.
+    `return_inverse` adds the run that each element is in, and `return_counts` the length of each
+    run.
     """
     items = input.detach().flatten() if dim is None else input.detach().movedim(dim, 0)
     starts = full(items.shape[:1], True, device=input.device)
@@ -134,13 +139,14 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The distinct elements, or slices along `dim`, always in order.
+    """The distinct elements, or the distinct slices along `dim`, always sorted.
 
-    On request also which of them each element is, and how often each occurs.
+    `return_inverse` adds each element's position in the result, and `return_counts` how often each
+    distinct element occurs.
     """
     items = input.flatten() if dim is None else input.movedim(dim, 0)
     order = arange(len(items), device=input.device)
-    for column in reversed(items.unsqueeze(-1).flatten(1).unbind(1)):  # the sort is stable
+    for column in reversed(items.unsqueeze(-1).flatten(1).unbind(1)):  # least significant first
         order = order[column[order].argsort()]
     values, runs, counts = unique_consecutive(items[order], True, True, dim=0)
     results = [values if dim is None else values.movedim(0, dim)]
@@ -167,9 +173,10 @@ def searchsorted(
     if not isinstance(input, Tensor):
         input = full((), input, dtype=result_type(rows, input), device=rows.device)
     fits = rows.ndim == 1 or (rows.ndim and rows.shape[:-1] == input.shape[:-1])
-    require(fits, f"searchsorted: expected one row, or one for each of {input._meta}: {rows._meta}")
+    wanted = f"one sorted row, or one for each row of the values {input._meta}"
+    require(fits, f"searchsorted: expected {wanted}, got {rows._meta}")
     values, length = input.flatten() if rows.ndim == 1 else input, rows.shape[-1]
-    # A binary search that settles one bit of every answer at a time.
+    # A binary search for all values at once: each round decides one bit of every position.
     found = zeros_like(values, dtype=dtypes.int64)
     for bit in reversed(range(length.bit_length())):
         tried = (found + 2**bit).clamp(max=length)
@@ -182,14 +189,14 @@ def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:
     """The bucket that each value falls in, between sorted boundaries."""
-    require(boundaries.ndim == 1, f"bucketize: expected a vector, got {boundaries._meta}")
+    require(boundaries.ndim == 1, f"bucketize: boundaries must be a vector, got {boundaries._meta}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
 def isin(
     elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
-    """Whether each element is among `test_elements`. `assume_unique` is a hint."""
+    """Whether each element is among `test_elements`. `assume_unique` has no effect."""
     if not isinstance(test_elements, Tensor):
         found: Any = elements == test_elements
     elif not isinstance(elements, Tensor):

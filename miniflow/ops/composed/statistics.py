@@ -1,4 +1,4 @@
-"""Reductions composed from sums and extremes: variances, norms and their kin.
+"""Reductions composed from sums and extremes: variances, norms and the like.
 
 16-bit inputs become float32 in the first step and are rounded once, after the last.
 """
@@ -27,7 +27,10 @@ __all__ = [
 
 
 class Unrounded(Pointwise):
-    """A function of floats, whose result stays in the type that the first is computed in."""
+    """A formula of floats whose result is not rounded back to 16 bits.
+
+    The result has the first operand's compute type, which is float32 for a 16-bit dtype.
+    """
 
     name: str
     function: Callable[..., Expr]
@@ -38,10 +41,12 @@ class Unrounded(Pointwise):
 
 
 def _check_floats(name: str, x: Tensor) -> None:
-    require(x.is_floating_point(), f"{name}: expected a floating dtype, got {x.dtype}")
+    require(
+        x.is_floating_point(), f"{name}: expected a floating dtype, got {x.dtype}: use .float()"
+    )
 
 
-# A root has no slope at 0. As in PyTorch, the gradient there is 0 and not NaN.
+# A root has no derivative at 0. As in PyTorch, the gradient there is 0 and not NaN.
 _SQRT = Formula("root", lambda x: where(x.eq(0), 0, apply("sqrt", x)))
 _ROOT = Formula("root", lambda x, p: where(x.eq(0), 0, apply("pow", x, 1 / p)))
 SQUARED_GAP = Unrounded("squared_gap", lambda x, mean: (x - mean) * (x - mean))
@@ -50,7 +55,7 @@ SQUARED_GAP = Unrounded("squared_gap", lambda x, mean: (x - mean) * (x - mean))
 def _moments(
     name: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, unrounded. In two passes, so that an offset costs no accuracy."""
+    """The variance and the mean, unrounded. Two passes keep a large mean from costing accuracy."""
     _check_floats(name, x)
     if isinstance(dim, bool):  # var(x, unbiased)
         dim, unbiased = None, dim
@@ -74,7 +79,7 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """The variance over `dim`. The divisor is the count less `correction`, by default 1."""
+    """The variance over `dim`. The divisor is the count minus `correction`, by default 1."""
     return _moments("var", input, dim, unbiased, keepdim, correction)[0].to(input.dtype)
 
 
@@ -226,6 +231,8 @@ def nanmean(
 
 
 class Extremes(NamedTuple):
+    """The result of `aminmax`: the smallest and the largest values."""
+
     min: Tensor
     max: Tensor
 

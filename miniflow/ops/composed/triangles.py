@@ -33,14 +33,14 @@ def _columns_and_diagonal(name: str, x: Tensor, diagonal: int) -> tuple[Tensor, 
 
 @with_in_place
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Zeros above a diagonal: the main one, or one that many places to its right."""
+    """The lower triangle, with zeros above it. `diagonal` moves the boundary to the right."""
     columns, crossings = _columns_and_diagonal("tril", input, diagonal)
     return input.masked_fill(columns > crossings, 0)
 
 
 @with_in_place
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """Zeros below a diagonal: the main one, or one that many places to its right."""
+    """The upper triangle, with zeros below it. `diagonal` moves the boundary to the right."""
     columns, crossings = _columns_and_diagonal("triu", input, diagonal)
     return input.masked_fill(columns < crossings, 0)
 
@@ -71,7 +71,7 @@ def triu_indices(
 
 @method
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """A view of a diagonal of the matrices in two dims. It becomes the last dim."""
+    """A view of a diagonal of the matrices in `dim1` and `dim2`. The diagonal is the last dim."""
     first, second = (wrap_axis("diagonal", dim, input.ndim) for dim in (dim1, dim2))
     require(first != second, f"diagonal: expected two different dims, got {dim1} and {dim2}")
     x = (input.contiguous() if input._meta.has_repeats else input).movedim(
@@ -115,6 +115,7 @@ def trace(input: Tensor) -> Tensor:
 
 @method
 def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:
+    """Set the main diagonal of this matrix to `fill_value`."""
     require(self.ndim == 2, f"fill_diagonal_: expected a matrix, got shape {tuple(self.shape)}")
     diagonal(self).fill_(fill_value)
     return self

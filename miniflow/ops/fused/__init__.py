@@ -1,1 +1,1 @@
-"""The fused ops, one to a file. `miniflow._C` finds them here by itself."""
+"""The fused ops. `miniflow._C` exports whatever each file here lists in `__all__`."""

@@ -1,6 +1,7 @@
-"""softmax(scale * q @ k.T + bias) @ v as one trainable op, in memory linear in the length.
+"""Attention as one trainable op, whose memory use is linear in the length of the sequence.
 
-The op sees [batch, row, head, column] views with any strides, so no layout costs a copy.
+The op takes [batch, row, head, column] views with any strides, so no layout costs a copy. A row is
+a position in the sequence, and a column is a channel of a head.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ from miniflow.primitives.attention import cpu, cuda
 from miniflow.primitives.attention.block_map import map_blocks, map_metas
 from miniflow.primitives.attention.problem import (
     MASK_TYPES,
-    MAX_HEAD_SIZE,
     Gradients,
     Problem,
+    widest_head,
 )
 from miniflow.primitives.elementwise import contiguous, fill
 from miniflow.runtime.buffer import Buffer
@@ -39,7 +40,12 @@ _BIAS, _SINKS = Operands._fields.index("bias"), Operands._fields.index("sinks")
 
 
 class BlockMap(OpExpr):
-    """On a mask: which of its blocks are hidden. As an op of its own, layers can share it."""
+    """Summarises an attention mask in blocks of 64 x 64, so that kernels can skip hidden blocks.
+
+    Its one operand is the mask. Outputs: (each block's kind, a bit for each visible pair), as
+    csrc/common/block_map.h describes. It is a separate op so that layers with one mask can share
+    it.
+    """
 
     is_only_mask: bool
 
@@ -52,7 +58,7 @@ class BlockMap(OpExpr):
 
 class _AttentionOp(OpExpr):
     mask_type: str
-    max_lengths: tuple[int, int] | None  # of queries and keys, where sequences lie end to end
+    max_lengths: tuple[int, int] | None  # (queries, keys), if the sequences lie end to end
 
     def sizes(self, given: Operands) -> tuple[int, int, int]:
         """The number of sequences, and the most queries and keys in one."""
@@ -61,7 +67,7 @@ class _AttentionOp(OpExpr):
         return given.query_starts.shape[0] - 1, *self.max_lengths
 
     def problem(self, plan: Plan, *buffers: Any) -> Problem | None:
-        """From the operands, out and lse. None if there is nothing to attend with or to."""
+        """The kernels' arguments, from the operands, out and lse. None if a size is zero."""
         given, (out, lse) = Operands(*buffers[:_OPERANDS]), buffers[_OPERANDS:]
         if 0 in (*given.q.shape[:3], *given.v.shape):
             return None
@@ -73,8 +79,12 @@ class _AttentionOp(OpExpr):
 
 
 class Attention(_AttentionOp):
-    """On Operands. Gives the result, and each query's log-sum-exp, from which backward redoes the
-    softmax."""
+    """softmax(scale * q @ k.T + bias) @ v for each head, without storing the scores.
+
+    Operands: (q, k, v, bias, sinks, ...), as `Operands` in attention_definition.py lists them. q, k
+    and v are [batch, row, head, column]. Outputs: (out, lse), where lse is each query's
+    log-sum-exp, from which the backward pass recomputes the softmax.
+    """
 
     output_order: Shape = (0, 1, 2, 3)  # of the result's axes in memory, outermost first
     policy = Policy.HALF
@@ -105,7 +115,7 @@ class Attention(_AttentionOp):
         if sinks is not None:
             fits = sinks.numel == q.shape[2]
             require(fits, f"expected a sink for each of {q.shape[2]} heads, got {sinks.numel}")
-        parts = 2 if bias and bias.dtype.is_floating_point else 1  # see AttentionParams
+        parts = 2 if bias and bias.dtype.is_floating_point else 1  # see csrc/common/attention.h
         lse = q.new((q.shape[0], q.shape[2], q.shape[1], parts), dtypes.compute_type(q.dtype))
         shape = (*q.shape[:3], v.shape[3])
         return Meta(shape, q.dtype, q.device, dense_strides(shape, self.output_order)), lse
@@ -129,8 +139,12 @@ class Attention(_AttentionOp):
 
 
 class AttentionGrad(_AttentionOp):
-    """On Operands, Attention's two outputs and dout. Gives dq, dk, dv, and those of the bias and
-    the sinks if asked."""
+    """The gradients of attention.
+
+    Operands: those of the attention op, then its outputs (out, lse), then dout. Outputs: (dq, dk,
+    dv, dbias, dsinks), of which the last two are None unless `with_bias` and `with_sinks` ask for
+    them.
+    """
 
     with_bias: bool
     with_sinks: bool
@@ -156,7 +170,7 @@ class AttentionGrad(_AttentionOp):
         if problem is None:
             return
         if dbias and dbias.shape[3] == 1 and not problem.sinks:
-            gradients = gradients._replace(dbias=None)  # a softmax ignores what a whole row gains
+            gradients = gradients._replace(dbias=None)  # softmax ignores a shift of a whole row
         if plan.is_cuda:
             cuda.backward(plan, problem, gradients, self.deterministic)
         else:
@@ -164,8 +178,9 @@ class AttentionGrad(_AttentionOp):
 
 
 def _check_operands(q: Meta, k: Meta, v: Meta) -> None:
-    got = f"got query {q}, key {k} and value {v}"
+    got = f"got query {q.new()}, key {k.new()} and value {v.new()}"
     require(q.ndim == k.ndim == v.ndim == 4, f"expected [batch, row, head, column] tensors, {got}")
+    got += ", each seen as [batch, length, heads, head size]"
     same_floats = q.dtype is k.dtype is v.dtype and q.dtype.is_floating_point
     require(same_floats, f"expected one floating dtype, {got}")
     require(q.shape[0] == k.shape[0] == v.shape[0], f"the batch sizes must be equal, {got}")
@@ -187,7 +202,10 @@ def _check_starts(q: Meta, query_starts: Meta, key_starts: Meta) -> None:
 
 def _check_bias(bias: Meta, dtype: dtypes.dtype, shape: tuple[int, ...]) -> None:
     allowed = bias.dtype in (dtypes.bool_, dtypes.float32, dtype)
-    require(allowed, f"the bias must be bool, float32 or the query's {dtype}, got {bias.dtype}")
+    require(
+        allowed,
+        f"the bias (or mask) must be bool, float32 or the query's {dtype}, got {bias.dtype}",
+    )
     fits = bias.ndim == 4 and all(size in (1, full) for size, full in zip(bias.shape, shape))
     require(fits, f"the bias must broadcast to {shape}, got {tuple(bias.shape)}")
 
@@ -220,9 +238,10 @@ def attention(
 ) -> Tensor:
     """Attention on [batch, row, head, column] tensors. The result is dense, in `output_order`.
 
-    `bias` broadcasts to [batch, head, query, key], and is added, or if boolean says what to attend
-    to. With starts, the batch axis has size 1 and the sequences lie end to end along the rows.
-    `key_lengths` keeps the first keys of each sequence, and the bottom-right mask aligns to it.
+    `bias` broadcasts to [batch, head, query, key]. A floating bias is added to the scores, and a
+    boolean one is True where a query may attend. With `query_starts` and `key_starts`, the batch
+    axis has size 1 and the sequences lie end to end along the rows. `key_lengths` keeps only the
+    first keys of each sequence, and the bottom-right causal mask aligns to that length.
     docs/fused-ops.md defines `window`, `softcap` and `sinks`.
     """
     sequences = (query_starts, key_starts, key_lengths)
@@ -249,13 +268,13 @@ def attention(
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5 if query.ndim else 1.0
     blocks = (None, None)
-    if bias is not None and bias.ndim == 4:  # the op refuses any other
+    if bias is not None and bias.ndim == 4:  # the op raises for any other number of dims
         is_only_mask = mask_type == "none" and all(x is None for x in (window, *sequences))
         blocks = BlockMap(is_only_mask and bias.is_floating_point())(_without_repeats(bias))
     expr = _attention_expr(mask_type, max_lengths, output_order)
     numbers = (as_float(scale), softcap, diagonal_offset, window, *dropout)
     operands = (query, key, value, bias, sinks, *blocks, *sequences, *numbers)
-    if max(query.shape[3:] + value.shape[3:], default=0) > MAX_HEAD_SIZE:
+    if max(query.shape[3:] + value.shape[3:], default=0) > widest_head(query._meta):
         return _with_wide_heads(expr, Operands(*operands))
     return expr(*operands)[0]
 
@@ -272,7 +291,7 @@ def _without_repeats(mask: Tensor) -> Tensor:
 
 
 def _with_wide_heads(expr: Attention, given: Operands) -> Tensor:
-    """No kernel holds such a head, so the definition runs, after the op's checks and casts."""
+    """Attention for heads too wide for any kernel: the op's checks and casts, then `decompose`."""
     metas = [x._meta if isinstance(x, Tensor) else None for x in given]
     _, conversions = prepare(expr, thread.modes.autocast, *metas)
     operands = list(given)
@@ -281,7 +300,8 @@ def _with_wide_heads(expr: Attention, given: Operands) -> Tensor:
     with switched(autocast=()):
         out = expr.decompose(*operands)
         if given.query_starts is not None or given.key_lengths is not None:
-            # Only a kernel can check these. On a column of zeros it adds nothing to the result.
+            # Only a kernel can check the values of the starts and lengths. Run one on heads that
+            # are a single column of zeros, which adds nothing to the result.
             q, k, v = (x.detach().new_zeros(*x.shape[:3], 1) for x in operands[:3])
             out = out + expr(q, k, v, *operands[3:])[0].detach()
     order = expr.output_order

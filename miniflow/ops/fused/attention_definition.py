@@ -18,7 +18,7 @@ from miniflow.runtime.plan import Plan
 
 
 class Operands(NamedTuple):
-    """The attention op's, as tensors, metas or buffers. Problem begins with the same fields."""
+    """The attention op's operands, as tensors, metas or buffers. Problem has these fields too."""
 
     q: Any
     k: Any
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 
 def plain_attention(given: Operands, mask_type: str, queries: int, keys: int) -> Tensor:
-    """`queries` and `keys` are the most in a sequence."""
+    """`queries` and `keys` are the largest numbers of queries and of keys in one sequence."""
     q, k, v, bias = given[:4]
     query_count: Any = queries
     key_count: Any = keys
@@ -75,7 +75,10 @@ def plain_attention(given: Operands, mask_type: str, queries: int, keys: int) ->
 
 
 class DropoutFactors(OpExpr):
-    """On (key, p): what Attention's dropout multiplies each probability by."""
+    """The factors by which attention's dropout multiplies the probabilities, laid out as `meta`.
+
+    Operands: the numbers (key, p). With it, `decompose` drops the same elements as the kernels do.
+    """
 
     meta: Meta
 
@@ -106,7 +109,7 @@ def _softmax_or_zeros(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def _padded(x: Tensor, starts: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Sequences that lie end to end as a batch of `most` rows each, and their lengths."""
+    """Turn sequences that lie end to end into a batch of `most` rows each, and their lengths."""
     starts = starts.long()
     lengths = (starts[1:] - starts[:-1]).view(-1, 1, 1, 1)
     rows = starts[:-1, None] + arange(most, device=x.device)

@@ -1,7 +1,7 @@
-"""Batch norm in training, with a residual connection and a ReLU behind it if wanted.
+"""Batch norm in training, optionally followed by a residual connection and a ReLU.
 
-The norm itself writes nothing in place, so a graph may move it, fuse it or compute it again. The
-running statistics are another op's job.
+The norm itself writes nothing in place, so a graph may move it, fuse it or compute it again. A
+separate op, TrackStatistics, updates the running statistics.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ _LAYER_OPERANDS = 5
 
 def _check_vectors(channels: int, *vectors: Meta | None) -> None:
     for each in filter(None, vectors):
-        got = tuple(each.shape)
-        require(got == (channels,), f"{channels} channels need as many values, got {got}")
+        got = f"but the layer's parameters or statistics have shape {tuple(each.shape)}"
+        require(each.shape == (channels,), f"the input has {channels} channels in dim 1, {got}")
         require(each.dtype.is_floating_point, f"expected a floating dtype, got {each.dtype}")
 
 
@@ -38,8 +38,10 @@ def _laid_out_like(x: Meta) -> Meta:
 
 
 class BatchNorm(OpExpr):
-    """(x, weight, bias, residual, epsilon) -> (y, statistics).
+    """Normalises each channel (dim 1) of x by the batch's own mean and variance.
 
+    Operands: (x, weight, bias, residual, epsilon), of which the middle three may be None. Outputs:
+    (y, statistics). y is norm(x) * weight + bias + residual, followed by a ReLU if `relu` is set.
     The statistics are three rows: each channel's mean, its unbiased variance, and 1 / its std.
     """
 
@@ -53,7 +55,8 @@ class BatchNorm(OpExpr):
         require(x.dtype.is_floating_point, f"expected a floating dtype, got {x.dtype}")
         _check_vectors(shape[1], weight, bias)
         count = shape[0] * math.prod(shape[2:])
-        require(count != 1, f"expected more than 1 value per channel, got {shape}")
+        got = f"got an input of shape {shape}: use a larger batch, or eval()"
+        require(count != 1, f"expected more than 1 value per channel in training, {got}")
         fits = not residual or residual.new() is x.new()
         require(fits, f"the residual must have the shape and dtype of {x}, got {residual}")
         return _laid_out_like(x), x.new((3, shape[1]), dtypes.compute_type(x.dtype))
@@ -89,7 +92,10 @@ class BatchNorm(OpExpr):
 
 
 class BatchNormGrad(OpExpr):
-    """(dy, x, y, weight, bias, statistics) -> the gradients of (x, weight, bias, residual)."""
+    """The gradients of batch norm's x, weight, bias and residual.
+
+    Operands: (dy, x, y, weight, bias, statistics).
+    """
 
     relu: bool
     wanted: tuple[dtypes.dtype | None, ...]  # each gradient's dtype, or None to leave it out
@@ -112,16 +118,17 @@ class BatchNormGrad(OpExpr):
 
 @functools.lru_cache(CACHE_SIZE)
 def _gradient_op(relu: bool, metas: tuple[Any, ...], needs: tuple[bool, ...]) -> BatchNormGrad:
-    """Cached, since an eager step on a GPU is bound by the host's time."""
+    """The gradient op, cached because Python's overhead limits an eager step on a GPU."""
     wanted = [meta.dtype if needed else None for meta, needed in zip(metas[:4], needs)]
     return BatchNormGrad(relu, (*wanted[:3], wanted[3] if relu else None))
 
 
 class TrackStatistics(OpExpr):
-    """For each of `layers`: (running mean, running variance, counter, statistics, momentum).
+    """Updates the running statistics of `layers` batch norms in place.
 
-    Moves the first two towards the batch's statistics, and adds 1 to the third. Any of these three
-    may be None. The momentum is a float, or a tensor with one element.
+    Operands, for each layer: (running mean, running variance, counter, statistics, momentum). The
+    op moves the running mean and variance towards the batch's statistics, and adds 1 to the
+    counter. Any of those three may be None. The momentum is a float, or a tensor with one element.
     """
 
     layers: int

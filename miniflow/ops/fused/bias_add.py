@@ -1,4 +1,4 @@
-"""A bias along one axis. There is no device code here: the elementwise primitive broadcasts it."""
+"""Adding a bias along one axis. The ops are formulas, so they need no kernel of their own."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _biased(x: Meta, bias: Meta) -> Expr:
 
 
 class BiasAdd(FusedPointwise):
-    """On x and a bias that broadcasts to it."""
+    """x + bias. Operands: (x, bias), where the bias has the dtype of x and broadcasts to it."""
 
     def formulas(self, x: Meta, bias: Meta) -> tuple[Expr, ...]:
         return (_biased(x, bias).cast(x.dtype),)
@@ -34,6 +34,8 @@ class BiasAdd(FusedPointwise):
 
 
 class FusedBiasAddGelu(FusedPointwise):
+    """gelu(x + bias), with the exact GELU. Operands: (x, bias), where the bias broadcasts to x."""
+
     def formulas(self, x: Meta, bias: Meta) -> tuple[Expr, ...]:
         require(x.dtype.is_floating_point, f"expected floats, got {x.dtype}")
         return (exact_gelu_of(_biased(x, bias)).cast(x.dtype),)
@@ -43,7 +45,7 @@ class FusedBiasAddGelu(FusedPointwise):
         return (0.5 * z * (1 + (z * math.sqrt(0.5)).erf())).to(x.dtype)
 
     def gradient(self, ctx: Context, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        """One gradient serves both operands, since autograd sums the bias's over the other axes."""
+        """Both operands get dx, and autograd sums it over the axes where the bias was broadcast."""
         dx, _ = super().gradient(ctx._replace(needs=(True, False)), *grads)
         return dx, dx
 
@@ -52,7 +54,7 @@ _BIAS_ADD, _BIAS_ADD_GELU = BiasAdd(), FusedBiasAddGelu()
 
 
 def _along(name: str, x: Tensor, bias: Tensor, axis: int) -> Tensor:
-    """The bias, seen so that broadcasting lays it along `axis` of x."""
+    """A view of the bias that broadcasts along `axis` of x."""
     if not (isinstance(x, Tensor) and isinstance(bias, Tensor)):
         raise TypeError(f"{name}: expected tensors, got {type_name(x)}, {type_name(bias)}")
     axis, shape = operator.index(axis), x.shape

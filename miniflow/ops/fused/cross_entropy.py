@@ -33,7 +33,7 @@ _PER_ROW = (0,)
 
 
 def _column(logits: Meta) -> Expr:
-    """Of operand 1, the target: its class, or -1 for a row that is left out."""
+    """The formula for a row's target class, read from operand 1, or -1 if the row is ignored."""
     target, ignore_index = load(1, dtypes.int64), load(2, dtypes.int64)
     is_class = (target >= 0) * (target < row_width(dtypes.int64))
     message = f"cross_entropy: a target must be in [0, {logits.shape[1]}), got {{value}}"
@@ -42,9 +42,11 @@ def _column(logits: Meta) -> Expr:
 
 
 class CrossEntropy(LoopOp):
-    """(logits, target, ignore_index, smoothing) -> each row's (loss, peak, total).
+    """The cross-entropy loss of each row of logits against its target class.
 
-    The softmax is exp(logits - peak) / total. `smoothing` may be None.
+    Operands: (logits, target, ignore_index, smoothing), where logits is [N, C], target is [N], and
+    `smoothing` may be None. Outputs, each [N]: (loss, peak, total). The gradient recomputes the
+    softmax as exp(logits - peak) / total.
     """
 
     dtype: dtypes.dtype
@@ -98,7 +100,10 @@ class CrossEntropy(LoopOp):
 
 
 class CrossEntropyGrad(LoopOp):
-    """(logits, target, ignore_index, smoothing, d_losses, peak, total) -> d_logits."""
+    """The gradient of cross-entropy's logits: (softmax - the smoothed one-hot target) * d_losses.
+
+    Operands: (logits, target, ignore_index, smoothing, d_losses, peak, total).
+    """
 
     in_place_operands, any_output_strides = (0,), True
 
@@ -137,8 +142,8 @@ def cross_entropy_rows(
     smoothing = as_float(label_smoothing) if label_smoothing else None
     if reduction == "none":
         return CrossEntropy(dtype)(logits, target, ignore_index, smoothing)[0]
-    # The count goes first. The gradient needs it, and can share a kernel with the losses only if
-    # it does not come out of that kernel.
+    # Count the targets before computing the losses. The gradient needs the count, so a graph can
+    # fuse the gradient into the losses' kernel only if an earlier kernel has produced the count.
     count = (target != ignore_index).sum() if reduction == "mean" else None
     unrounded = CrossEntropy(dtypes.compute_type(logits.dtype))
     total = unrounded(logits, target, ignore_index, smoothing)[0].sum()

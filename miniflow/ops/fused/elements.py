@@ -13,7 +13,7 @@ from miniflow.primitives.formula.expr import Expr, load
 
 
 class FusedPointwise(Pointwise):
-    """Takes tensors of one dtype. Under autocast, the others are cast to the first one's."""
+    """An elementwise op on tensors of one dtype. Autocast casts them all to the first one's."""
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
         first = metas[0] and metas[0].dtype
@@ -22,7 +22,7 @@ class FusedPointwise(Pointwise):
 
 
 def same_floats(*operands: Meta) -> list[Expr]:
-    """The elements of floating tensors of one shape and dtype."""
+    """Check that the operands are floating tensors of one shape and dtype, and load each."""
     alike = len({(meta.shape, meta.dtype, meta.is_number) for meta in operands}) == 1
     require(alike, f"expected tensors of one shape and dtype, got {list(operands)}")
     require(operands[0].dtype.is_floating_point, f"expected floats, got {operands[0].dtype}")
@@ -30,5 +30,5 @@ def same_floats(*operands: Meta) -> list[Expr]:
 
 
 def widened(x: Tensor) -> Tensor:
-    """`x` in the type that kernels compute in, so that a composition too rounds only once."""
+    """`x` in the type that kernels compute in, so that a composition also rounds only once."""
     return x.to(dtypes.compute_type(x.dtype))

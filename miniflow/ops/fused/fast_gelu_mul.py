@@ -1,4 +1,4 @@
-"""fast_gelu(x) * multiplier: the gate of a gated MLP, in one pass over memory each way."""
+"""fast_gelu(x) * multiplier: the gate of a gated MLP, with one kernel forward and one backward."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ def _tanh_term(x: Tensor) -> Tensor:
 
 
 class FusedFastGeluMul(FusedPointwise):
+    """fast_gelu(x) * multiplier. Operands: (x, multiplier), of one shape and dtype."""
+
     def formulas(self, *operands: Meta) -> tuple[Expr, ...]:
         x, multiplier = same_floats(*operands)
         return ((apply("fast_gelu", x) * multiplier).cast(x.dtype),)
 
     def decompose(self, x: Tensor, multiplier: Tensor) -> Tensor:
-        z = widened(x)  # the cube overflows float16 from about 40
+        z = widened(x)  # in float16, the cube would overflow once x is above about 40
         return (0.5 * z * (1 + _tanh_term(z)) * multiplier).to(x.dtype)
 
     def saves(self, needs: tuple[bool, ...], *metas: Meta) -> tuple[tuple[int, ...], tuple[()]]:
@@ -36,6 +38,8 @@ class FusedFastGeluMul(FusedPointwise):
 
 
 class FusedFastGeluMulGrad(FusedPointwise):
+    """The gradients (dx, d_multiplier) of fused_fast_gelu_mul. Operands: (dy, x, multiplier)."""
+
     def formulas(self, *operands: Meta) -> tuple[Expr, ...]:
         dy, x, multiplier = same_floats(*operands)
         dx = dy * multiplier * apply("fast_gelu_slope", x)

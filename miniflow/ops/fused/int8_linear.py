@@ -18,7 +18,11 @@ __all__ = ["fused_int8_linear"]
 
 
 class Int8Linear(Linear):
-    """On (x, weight, bias, addend, scale). The kernels widen the weight as they read it."""
+    """x @ (weight * scale[:, None]).T + bias + addend, for an int8 weight with a scale per row.
+
+    Operands: (x, weight, bias, addend, scale), where bias and addend may be None. The kernels
+    convert the weight to floats as they read it.
+    """
 
     name = "fused_int8_linear"
 

@@ -1,7 +1,8 @@
 """Layout strings such as "BM(H3K)", and the views that turn them into logical [B, M, H, K].
 
 B is the batch, M the sequence, H the heads and K the head size. Brackets merge axes. "(BM)" lays
-sequences end to end, and is seen as a batch of one. A digit packs that many tensors for each head.
+sequences end to end, and is seen as a batch of one. A digit packs that many tensors into one: "H3K"
+holds a query, a key and a value for each head. Each packed tensor takes one *slot*.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ LOGICAL_ORDER = (0, 1, 2, 3)
 
 class Layout(NamedTuple):
     text: str
-    order: Shape  # the logical axes, as they follow each other in the layout
-    slots: int  # how many tensors it holds
+    order: Shape  # the logical axes (B, M, H, K are 0 to 3), in the layout's order
+    slots: int  # how many tensors the layout packs
     merges_heads: bool
     is_ragged: bool
 
     def slot(self, name: str, role: int) -> int:
-        """Where a role sits. Two slots hold a key and a value."""
+        """The slot that holds the query, key or value. A layout of two slots has no query."""
         if self.slots == 2 and role == QUERY:
             raise ArgumentError(f"{name}: layout {self.text} holds no query")
         return 0 if self.slots == 1 else role + self.slots - 3
@@ -101,7 +102,7 @@ def _views(
 def _unfolded_shape(
     name: str, shape: Shape, layout: Layout, head_size: int | None, heads: int | None
 ) -> Shape:
-    """Four axes in the layout's own order. The last holds all the slots of one head."""
+    """The shape as four axes in the layout's order. The last holds all the slots of one head."""
     head_size, heads = (None if n is None else operator.index(n) for n in (head_size, heads))
     subject, rank = f"{name}: layout {layout.text}", 4 - layout.merges_heads - layout.is_ragged
     require(len(shape) == rank, f"{subject} needs {rank} dims, got shape {shape}")
@@ -121,7 +122,7 @@ def _unfolded_shape(
 
 
 def pack(x: Tensor, layout: Layout) -> Tensor:
-    """The inverse of `unpack`: a view of a [B, M, H, K] tensor in a layout that holds one."""
+    """The inverse of `unpack`: a view of a [B, M, H, K] tensor in a layout with a single slot."""
     for view in _inverse_views(x._meta.shape, layout.text):
         x = view(x)
     return x

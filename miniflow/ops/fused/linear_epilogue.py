@@ -1,4 +1,7 @@
-"""A linear layer and a formula of its result as one eager op. A graph finds such pairs itself."""
+"""A linear layer with an epilogue, as one op for eager mode. A graph fuses such pairs itself.
+
+An epilogue is an elementwise formula that the product's kernel applies to its result.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,10 @@ from miniflow.runtime.plan import Plan
 
 
 class LinearWithEpilogue(OpExpr):
-    """On (x, weight, bias, *others): epilogue(*others, *the chunks of the layer's result).
+    """A linear layer followed by the elementwise op `epilogue`, in one kernel where possible.
 
-    The second output is that result, which the gradient needs.
+    Operands: (x, weight, bias, *others). The layer's result z is cut along its last dim into
+    `chunks` parts. Outputs: (epilogue(*others, *parts), z), where z is kept for the gradient.
     """
 
     layer: Linear
@@ -79,6 +83,7 @@ def linear_with_epilogue(
 ) -> Tensor:
     """`layer` holds the arguments of `linear`, and `dtype` is that of its result."""
     op = LinearWithEpilogue(Linear(dtype), epilogue, chunks)
-    if thread.modes.tracer or not len(layer[1]):  # a graph can also attach the gradient's formulas
+    # A graph gets the separate ops, because it can then fuse the gradient's formulas as well.
+    if thread.modes.tracer or not len(layer[1]):
         return op.decompose(*layer, *others)
     return op(*layer, *others)[0]

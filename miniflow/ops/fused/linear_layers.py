@@ -1,4 +1,4 @@
-"""Linear layers with something after them, which runs as the product's epilogue."""
+"""Linear layers followed by a gate or a scaled sum, which runs as the product's epilogue."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ __all__ = ["fused_glu", "fused_matmul_bias"]
 
 
 def _gated(activation: str, hidden: Expr, gate: Expr) -> Expr:
+    """The gate of `fused_glu`, in one variant for each activation."""
     return (gate if activation == "none" else apply(activation, gate)) * hidden
 
 
@@ -33,7 +34,7 @@ _SCALED_AND_ADDED = Formula(
 
 
 def _check_layer(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> dtypes.dtype:
-    """Returns the dtype of the layer's result."""
+    """Check the arguments of a linear layer, and return the dtype of its result."""
     given = (x, weight) if bias is None else (x, weight, bias)
     if not all(isinstance(t, Tensor) for t in given):
         raise TypeError(f"{name}: expected tensors, got {[type(t).__name__ for t in given]}")
@@ -47,7 +48,7 @@ def _check_layer(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> d
 
 
 def _cast_dtype(x: Tensor) -> dtypes.dtype:
-    """The dtype in which a matrix product takes `x`."""
+    """The dtype that `x` has as the operand of a matrix product, after any autocast."""
     is_castable = x.dtype is dtypes.float32 or x.dtype in dtypes.HALF_FLOATS
     return (is_castable and autocast_dtype(x.device)) or x.dtype
 

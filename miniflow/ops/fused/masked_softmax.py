@@ -8,7 +8,7 @@ import operator
 from miniflow.base import dtypes
 from miniflow.base.errors import ArgumentError, require
 from miniflow.core.tensor import Tensor
-from miniflow.ops.arguments import require_tensor
+from miniflow.ops.arguments import broadcasts_to, require_tensor
 from miniflow.ops.arithmetic import where
 from miniflow.ops.creation import arange
 from miniflow.ops.fused.elements import widened
@@ -25,7 +25,7 @@ def _check_scores(name: str, x: Tensor, least: int) -> None:
 
 
 def _masked_softmax(x: Tensor, mask: Tensor, fill_value: float, scale: float) -> Tensor:
-    """In the compute type, which also holds a fill that float16 cannot."""
+    """The result is in the compute type, which can hold a fill value too large for float16."""
     scores = where(mask, widened(x) * scale, fill_value)
     if fill_value != -math.inf:
         return scores.softmax(-1)
@@ -41,8 +41,7 @@ def fused_scale_mask_softmax(
     _check_scores(name, x, 1)
     require_tensor(name, mask, "the mask")
     require(mask.dtype is dtypes.bool_, f"{name}: the mask must be bool, got {mask.dtype}")
-    broadcasts = all(n in (1, m) for n, m in zip(mask.shape[::-1], x.shape[::-1]))
-    fits = broadcasts and mask.ndim <= x.ndim and mask.shape[-1:] == x.shape[-1:]
+    fits = broadcasts_to(mask.shape, x.shape) and mask.shape[-1:] == x.shape[-1:]
     require(fits, f"{name}: the mask must broadcast to {x._meta} in whole rows, got {mask._meta}")
     return _masked_softmax(x, mask, fill_value, scale).to(x.dtype)
 
@@ -56,7 +55,10 @@ def fused_scale_tril_softmax_mask_scale(
     tril_fill_value: float = 0.0,
     generator: Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(dropout(s, p), s): s is `fused_scale_mask_softmax` with column <= row + diagonal as mask."""
+    """A causal softmax and its dropout: returns (dropout(s, p), s).
+
+    s is `fused_scale_mask_softmax` of `a`, with a mask that keeps column <= row + diagonal.
+    """
     name = "fused_scale_tril_softmax_mask_scale"
     _check_scores(name, a, 2)
     dropout = None if p == 0 else dropout_operands(name, p, generator)

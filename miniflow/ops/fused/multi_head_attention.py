@@ -1,4 +1,4 @@
-"""OneFlow's attention functors: layout strings around the attention op, and the cache's concat."""
+"""OneFlow's attention functors, which take layout strings, and its concatenation of a KV cache."""
 
 from __future__ import annotations
 
@@ -57,9 +57,10 @@ def fused_multi_head_attention_inference_v2(
 ) -> Tensor:
     """softmax(scale * q @ k.T + attn_bias) @ v for each head, in any layout and with no copy.
 
-    Without `key` it is read from a packed `query`, and without `value` from a packed key. The
-    "(BM)" layouts hold sequences of different lengths, found by the `*_seq_start` tensors.
-    Despite the name, it has a gradient.
+    If `key` is None, the keys are read from a packed `query`. If `value` is None, the values are
+    read from the tensor that packs the keys. The "(BM)" layouts hold sequences of different
+    lengths, which start where the `*_seq_start` tensors say. Despite the name, this op has a
+    gradient.
     """
     if causal is not None and attn_mask_type is not None:
         raise ArgumentError(f"{_V2}: expected causal or attn_mask_type, got both")
@@ -111,7 +112,7 @@ def fused_multi_head_attention_inference_v2(
 def _source(
     role: str, x: Tensor | None, text: str | None, earlier: Source, packing: layouts.Choices
 ) -> Source:
-    """The tensor that holds the key or the value: its own argument, or else the one before it."""
+    """The tensor that holds the keys or values: `x`, or if that is None, the packed `earlier`."""
     if x is not None:
         return x, layouts.choose(_V2, f"{role}_layout", text, layouts.ANY)
     layouts.choose(_V2, f"without a {role}, the layout that packs it", earlier[1].text, packing)
@@ -121,7 +122,7 @@ def _source(
 
 
 def _unpack_all(query: Source, key: Source, value: Source, head_size: int | None) -> list[Tensor]:
-    """Roles that share a packed tensor are cut from it together, and so get one joint gradient."""
+    """Views of q, k and v. One split cuts a packed tensor, so that it gets a single gradient."""
 
     def shared(first: Source, second: Source) -> bool:
         return first[0] is second[0] and first[1] is second[1]
@@ -186,7 +187,10 @@ def fused_multi_head_attention_inference(
 
 
 class ConcatPast(Cat):
-    """Cat, with the result's axes in a given order in memory."""
+    """Joins a cache's past keys or values and the new ones along `axis`.
+
+    Operands: (past, new), or only the new ones. The result's axes lie in memory in `order`.
+    """
 
     name = _CONCAT
     order: Shape

@@ -34,7 +34,7 @@ __all__ = [
 def check_operand(
     name: str, meta: Meta | None, shape: Sequence[int], *allowed: dtypes.dtype
 ) -> None:
-    """An optional operand's shape, and its dtype: one of `allowed`, or else any floating one."""
+    """Check an optional operand's shape, and that its dtype is `allowed` (by default, floating)."""
     if meta is None:
         return
     fits = meta.shape == shape and not meta.is_number
@@ -45,22 +45,22 @@ def check_operand(
 
 
 class OverRows(LoopOp):
-    axes: int  # how many, from the end, make up a row
+    axes: int  # how many of the last axes make up a row
     centered: bool  # layer norm subtracts the mean; RMS norm does not
-    names: ClassVar[tuple[str, str]]  # without and with that
+    names: ClassVar[tuple[str, str]]  # the op's name when not centered, and when centered
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.names[self.centered]
 
     def split(self, x: Meta) -> tuple[Sequence[int], Sequence[int]]:
-        """The shape that counts the rows, and the shape of one."""
+        """Split x's shape into the leading dims, which count the rows, and the row's dims."""
         require(0 < self.axes <= x.ndim, f"cannot normalise the last {self.axes} dims of {x}")
         require(x.dtype.is_floating_point, f"expected floats, got {x}")
         return x.shape[: -self.axes], x.shape[-self.axes :]
 
     def loop(self, x: Meta, formulas: Sequence[Expr | None], per_row: Sequence[int]) -> Loop:
-        """`per_row` are the places of the statistics, among the operands and then the outputs."""
+        """`per_row` lists the positions in (*operands, *outputs) that have one value per row."""
         outer = range(x.ndim - self.axes)
         row = tuple(range(x.ndim - self.axes, x.ndim))
         return Loop(x.shape, formulas, row, dict.fromkeys(per_row, outer))
@@ -75,9 +75,11 @@ def elements(metas: Sequence[Meta | None], dtype: dtypes.dtype) -> list[Any]:
 def norm_formulas(
     x: Expr, gamma: Expr | None, beta: Expr | None, epsilon: Expr, centered: bool
 ) -> tuple[Expr, Expr | None, Expr]:
-    """y, mean and inv_std."""
+    """The formulas for (y, mean, inv_std). The mean is None unless `centered`."""
     mean = None
-    if centered:  # the distances to a first estimate correct it, so an offset costs no accuracy
+    if centered:
+        # The distances to a rough mean give the variance and a correction to the mean, so that a
+        # large mean costs no accuracy.
         rough = row_mean(x)
         gap = x - rough
         drift = row_mean(gap)
@@ -101,7 +103,12 @@ def norm_gradient_formulas(
 
 
 class Norm(OverRows):
-    """(x, gamma, beta, epsilon) -> (y, mean, inv_std)."""
+    """Layer norm if `centered`, and otherwise RMS norm, over the last `axes` axes of x.
+
+    Operands: (x, gamma, beta, epsilon), where gamma and beta may be None. Outputs: (y, mean,
+    inv_std), where y = (x - mean) * inv_std * gamma + beta. RMS norm subtracts no mean, and gives
+    None for it.
+    """
 
     dtype: dtypes.dtype
     differentiable_outputs = 1
@@ -110,7 +117,7 @@ class Norm(OverRows):
     names = "rms_norm", "layer_norm"
 
     def operand_dtypes(self, autocast: dtypes.dtype | None, *metas: Any) -> list[Any]:
-        """Under autocast, 16-bit parameters may meet an x of another dtype."""
+        """Under autocast, 16-bit parameters become float32 if x has a different dtype."""
         wanted: list[Any] = [None] * len(metas)
         for index, meta in enumerate(metas[1:4], 1):
             if autocast and meta and meta.dtype in dtypes.HALF_FLOATS:
@@ -157,7 +164,10 @@ class Norm(OverRows):
 
 
 class NormGrad(OverRows):
-    """(dy, x, gamma, mean, inv_std) -> the gradients of (x, gamma, beta)."""
+    """The gradients of x, gamma and beta, for layer norm if `centered` and otherwise RMS norm.
+
+    Operands: (dy, x, gamma, mean, inv_std), where gamma and mean may be None.
+    """
 
     wanted: tuple[dtypes.dtype | None, ...]  # each gradient's dtype, or None to leave it out
     names = "rms_norm_grad", "fuse_layer_norm_grad"
@@ -207,7 +217,7 @@ def normalize(
 
 
 def result_dtype(name: str, x: Tensor) -> dtypes.dtype:
-    """The dtype of a public norm of `x`: its own, but at least float32 under autocast."""
+    """The dtype that the norm functors return: that of `x`, but at least float32 under autocast."""
     require_tensor(name, x)
     widens = x.dtype in dtypes.HALF_FLOATS and autocast_dtype(x.device)
     return dtypes.float32 if widens else x.dtype
@@ -275,7 +285,9 @@ def rms_norm(
         raise ArgumentError("rms_norm: normalized_shape is required")
     shape = integers("rms_norm", [normalized_shape])
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ArgumentError(f"rms_norm: the shape must end in {shape}, got {tuple(x.shape)}")
+        raise ArgumentError(
+            f"rms_norm: the input's shape must end in {shape}, got {tuple(x.shape)}"
+        )
     if isinstance(weight, Tensor) and weight.dtype is not dtypes.compute_type(x.dtype):
         weight = weight.to(x.dtype)
     return normalize(x, weight, axes=len(shape), epsilon=epsilon, centered=False, dtype=dtype)

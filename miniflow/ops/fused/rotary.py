@@ -32,12 +32,17 @@ from miniflow.runtime.plan import Plan, ceil_div
 __all__ = ["fused_apply_rotary_emb", "fused_apply_rotary_emb_grad"]
 
 _THREADS = 128
-_WIDEST_FUSED = 1024
-_HEADS_PER_THREAD = 2  # which share one reading of the tables
+_WIDEST_FUSED = 1024  # the largest head size that a graph fuses with other formulas
+_HEADS_PER_THREAD = 2  # a thread reads cos and sin once for this many heads
 
 
 class Rotary(LoopOp):
-    """On (x, cos, sin, position_ids, base), where x is a logical [B, M, H, K] of any strides."""
+    """Rotates pairs among the first `rotary_size` channels of each head, by the token's position.
+
+    Operands: (x, cos, sin, position_ids, base). x is [batch, sequence, head, channel], with any
+    strides. If the tables cos and sin are None, the angles are computed from `base`. If
+    position_ids is None, the positions are 0, 1, 2 and so on.
+    """
 
     name = "fused_apply_rotary_emb"
     mode: str
@@ -107,7 +112,7 @@ class Rotary(LoopOp):
         plan.add(KernelStep(function, params, ceil_div(threads, _THREADS), _THREADS))
 
     def loops(self, x: Meta, cos: Any, sin: Any, positions: Any, base: Meta) -> list[Loop]:
-        """Whole heads that turn by tables, in their rows' order, fuse with their neighbours."""
+        """The op can fuse if it rotates whole heads, has tables, and has no position_ids."""
         if not cos or positions or not self.rotary_size == x.shape[3] <= _WIDEST_FUSED:
             return []
         v, c, s = (load(i, meta.dtype) for i, meta in enumerate((x, cos, sin)))
@@ -153,7 +158,11 @@ class Rotary(LoopOp):
 
 
 class RotaryGrad(Rotary):
-    """The transpose of Rotary: the same kernels, with each channel taking its partner's sine."""
+    """The gradient of the rotary embedding, which is its transpose.
+
+    Operands: (dy, cos, sin, position_ids, base). It runs the forward op's kernels, with each
+    channel taking its partner's sine.
+    """
 
     name = "fused_apply_rotary_emb_grad"
     is_transposed = True
@@ -229,10 +238,16 @@ def fused_apply_rotary_emb(
     base: float = 1e4,
     rotary_size: int | None = None,
 ) -> Tensor:
-    """Turn each pair of channels (a, b) into (a cos - b sin, b cos + a sin).
+    """Rotary position embedding: each channel pair (a, b) becomes (a cos - b sin, b cos + a sin).
 
     Mode "plane" pairs the two halves of a head and "interval" pairs neighbours. The angles come
     from the tables `cos` and `sin`, or else from `base`. Only `x` gets a gradient.
+
+    >>> x = flow.tensor([1.0, 0.0]).repeat(1, 1, 3, 1)  # one head of two channels, at 3 positions
+    >>> flow._C.fused_apply_rotary_emb(x)[0, 0]  # position n is rotated by n radians
+    tensor([[ 1.0000,  0.0000],
+            [ 0.5403,  0.8415],
+            [-0.4161,  0.9093]])
     """
     name = Rotary.name
     source = layouts.choose(name, "x_layout", x_layout, layouts.BATCHED)
@@ -256,7 +271,10 @@ def fused_apply_rotary_emb_grad(
     base: float = 1e4,
     rotary_size: int | None = None,
 ) -> Tensor:
-    """The gradient of `x`, whose values are not read. The other slots of a packed `x` get zeros."""
+    """The gradient of `x` in `fused_apply_rotary_emb`, given the result's gradient `dy`.
+
+    The values of `x` are not read. If `x` packs several tensors, the others get zeros.
+    """
     name, role = RotaryGrad.name, _role(RotaryGrad.name, tensor_index)
     source = layouts.choose(name, "x_layout", x_layout, layouts.BATCHED)
     target = layouts.choose(name, "output_layout", output_layout or x_layout, layouts.UNPACKED)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from miniflow.base.errors import ArgumentError, require, type_name
+from miniflow.base.errors import ArgumentError, type_name
 from miniflow.base.strides import Shape, broadcast_shapes
 from miniflow.core.tensor import Tensor
+from miniflow.ops.arguments import broadcasts_to
 from miniflow.ops.fused.attention import attention
 from miniflow.ops.views import Permute
 
@@ -33,12 +34,18 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """dropout(softmax(scale * query @ key.mT + attn_mask)) @ value, over the last two dims.
 
-    The other dims broadcast. A boolean mask is True where a query may attend, and `is_causal`
-    aligns top-left. With `enable_gqa`, each key head (dim -3) serves a run of query heads.
+    The other dims broadcast, and `scale` defaults to 1 / sqrt(head size). A boolean mask is True
+    where a query may attend. With `is_causal`, query i sees the keys up to i. With `enable_gqa`,
+    each key head (dim -3) serves a group of consecutive query heads.
 
-    Query i sees only the keys j with |i - j| < `window`. A score s becomes softcap * tanh(s /
-    softcap) before the mask is added. `sinks` holds one more score for each head (dim -3), which
-    takes its share of every softmax and has no value.
+    With `window`, query i sees only the keys j with |i - j| < window. With `softcap`, a score s
+    becomes softcap * tanh(s / softcap) before the mask is added. `sinks` holds one more score for
+    each head (dim -3), which takes part in every softmax but has no value to contribute.
+
+    >>> q = k = flow.zeros(1, 1, 3, 4)  # equal scores, so each query averages the values it sees
+    >>> v = flow.tensor([2.0, 4.0, 6.0]).view(1, 1, 3, 1)
+    >>> F.scaled_dot_product_attention(q, k, v, is_causal=True).flatten()
+    tensor([2., 3., 4.])
     """
     for x in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
         if not isinstance(x, Tensor):
@@ -90,8 +97,9 @@ def _shape_error(requirement: str, *shapes: Shape) -> ArgumentError:
 
 
 def _check_mask(mask: Shape, scores: Shape) -> None:
-    fits = len(mask) <= len(scores) and all(n in (1, m) for n, m in zip(mask[::-1], scores[::-1]))
-    require(fits, f"{_NAME}: attn_mask must broadcast to {scores}, got {tuple(mask)}")
+    if not broadcasts_to(mask, scores):
+        wanted = f"{scores}, which is (..., queries, keys)"
+        raise ArgumentError(f"{_NAME}: attn_mask must broadcast to {wanted}, got {tuple(mask)}")
 
 
 def _four_dims(

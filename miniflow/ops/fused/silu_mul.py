@@ -1,4 +1,4 @@
-"""silu(x) * multiplier: the gate of SwiGLU, in one pass over memory each way."""
+"""silu(x) * multiplier: the gate of SwiGLU, with one kernel forward and one backward."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ __all__ = ["fused_silu_mul"]
 
 
 class FusedSiluMul(FusedPointwise):
+    """silu(x) * multiplier. Operands: (x, multiplier), of one shape and dtype."""
+
     def formulas(self, *operands: Meta) -> tuple[Expr, ...]:
         x, multiplier = same_floats(*operands)
         return ((silu_of(x) * multiplier).cast(x.dtype),)
@@ -30,7 +32,11 @@ class FusedSiluMul(FusedPointwise):
 
 
 def _gradients(dy: Expr, x: Expr, multiplier: Expr) -> tuple[Expr, Expr]:
-    """They share more than the derived ones would, which the CPU's interpreter notices."""
+    """The gradients of fused_silu_mul's x and multiplier.
+
+    They are written by hand because they share more terms than the derived formulas would, which
+    makes them quicker in the CPU's interpreter.
+    """
     gate = apply("sigmoid", x)
     gated = gate * dy
     d_multiplier = gated * x

@@ -1,4 +1,4 @@
-"""A norm with a transformer's residual connection in front of it, as one call of eager mode."""
+"""A transformer's residual addition and the norm that follows it, as one op for eager mode."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def _total(x: Any, bias: Any, skip: Any, alpha: Any) -> Any:
 
 
 class SkipNorm(Norm):
-    """(x, gamma, beta, bias, skip, epsilon, alpha) -> (y, mean, inv_std).
+    """The layer norm (if `centered`) or RMS norm of x + bias + alpha * skip, over the last axis.
 
-    y is the norm of x + bias + alpha * skip. Backward makes that sum again.
+    Operands: (x, gamma, beta, bias, skip, epsilon, alpha). Outputs: (y, mean, inv_std). The sum is
+    not stored: the gradient computes it again.
     """
 
     saved_inputs = (0, 1, 3, 4, 5, 6)  # type: ignore[assignment]
@@ -75,7 +76,10 @@ class SkipNorm(Norm):
 
 
 class SkipNormGrad(OverRows):
-    """(dy, x, gamma, bias, skip, alpha, mean, inv_std) -> the gradients of SkipNorm's tensors."""
+    """The gradients of x, gamma, beta, bias and skip, for skip_layer_norm or skip_rms_norm.
+
+    Operands: (dy, x, gamma, bias, skip, alpha, mean, inv_std).
+    """
 
     wanted: tuple[dtypes.dtype | None, ...]  # each gradient's dtype, or None to leave it out
     names = "skip_rms_norm_grad", "skip_layer_norm_grad"

@@ -19,7 +19,7 @@ __all__ = [
 
 
 def _alias(name: str, functor: Functor) -> Functor:
-    """Give the functor's method, and its in-place method if it has one, this name too."""
+    """Also attach the functor to Tensor as `name`, and its in-place method, if any, as `name_`."""
     attach(name, functor)
     if in_place := getattr(Tensor, f"{functor.__name__}_", None):
         attach(f"{name}_", in_place)

@@ -10,7 +10,10 @@ from miniflow.core.tensor import Tensor
 
 
 def foreach(name: str) -> Callable[..., Any]:
-    """The method `name`, over a list of tensors. An argument is a list, or is shared by all."""
+    """Make `_foreach_{name}`, which calls the method `name` on each tensor in a list.
+
+    A further argument is either a list with an item for each tensor, or one value for all of them.
+    """
 
     def function(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         count = len(tensors)
@@ -23,4 +26,5 @@ def foreach(name: str) -> Callable[..., Any]:
             results.append(getattr(x, name)(*row, **factor, **kwargs))
         return tensors if name.endswith("_") else tuple(results)
 
+    function.__doc__ = f"Call `Tensor.{name}` on each tensor in a list."
     return function

@@ -1,4 +1,4 @@
-"""`out=`, as a copy of the result, and `layout=`. Only the top-level functions take them."""
+"""Adds `out=` and `layout=` to the top-level functions. `out` receives a copy of the result."""
 
 from __future__ import annotations
 

@@ -46,13 +46,15 @@ def set_printoptions(
     profile: str | None = None,
     sci_mode: bool | None = None,
 ) -> None:
-    """Choose how tensors print: from a profile ("default", "short", "full"), then one by one.
+    """Choose how tensors print. A `profile` ("default", "short" or "full") is applied first.
 
     A tensor of more than `threshold` elements shows only `edgeitems` at each end of each dim.
     """
     global _options
     if profile is not None and profile not in _PROFILES:
-        raise ArgumentError(f"set_printoptions: expected one of {[*_PROFILES]}, got {profile!r}")
+        raise ArgumentError(
+            f"set_printoptions: profile must be one of {[*_PROFILES]}, got {profile!r}"
+        )
     given: dict[str, Any] = {
         "precision": precision,
         "threshold": threshold,
@@ -82,7 +84,7 @@ def _numbers(shown: Any) -> list[Any]:
 
 
 def _common_style(numbers: list[Any], is_float: bool) -> tuple[Callable[[Any], str], int]:
-    """One notation and one width for all. Zeros, infinities and NaNs have no say in either."""
+    """One notation and one width for all numbers. Zeros, infinities and NaNs affect neither."""
     if not is_float:
         return str, max((len(str(number)) for number in numbers), default=1)
     telling = [number for number in numbers if number and math.isfinite(number)]
@@ -126,7 +128,7 @@ def _bracketed(shown: Any, ndim: int, indent: int, spell: Callable[[Any], str], 
 
 
 def _values(x: Tensor) -> str | None:
-    """None for a tensor of a graph that is being traced or of the meta device, which has none."""
+    """The values as text, or None if there are none: while tracing, and on the meta device."""
     if thread.modes.tracer or x.is_meta:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Python's protocols for a tensor: iteration, `in`, and the operators that no op has claimed."""
+"""Python's protocols for a tensor: iteration, `in`, unary `+` and the reflected `@`."""
 
 from __future__ import annotations
 

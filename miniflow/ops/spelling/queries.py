@@ -28,14 +28,14 @@ def is_signed(input: Tensor) -> bool:
 
 
 def get_default_device() -> devices.device:
-    """Where this thread makes tensors unless a device is given."""
+    """The device on which this thread makes tensors when no device is given."""
     return resolve(None)
 
 
 def set_default_device(device: devices.DeviceLike | None) -> None:
     """Choose where this thread makes tensors, outside any `with device(...)`. None is the CPU."""
     if device is not None:
-        resolve(device)  # refuses one that cannot be used
+        resolve(device)  # raises if the device cannot be used
     devices.defaults.stack[0] = None if device is None else devices.device(device)
 
 
@@ -46,14 +46,17 @@ def get_device(self: Tensor) -> int:
 
 
 def _is_cpu(self: Tensor) -> bool:
+    """Whether the tensor is on the CPU."""
     return self.device is devices.CPU
 
 
 def _is_meta(self: Tensor) -> bool:
+    """Whether the tensor is on the meta device, where it has a shape and a dtype but no values."""
     return self.device is devices.META
 
 
 def _never(self: Tensor) -> bool:
+    """Always False: miniflow has no sparse, nested, quantized or MPS tensors."""
     return False
 
 

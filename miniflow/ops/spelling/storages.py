@@ -1,4 +1,4 @@
-"""A tensor's memory as an object, and tensors over other memory. Loaders of weights use these."""
+"""Storages, and tensors over existing buffers. Libraries that load weights use these."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ strided = layout.strided
 
 
 def _layout(self: Tensor) -> layout:
+    """Always `strided`: miniflow has no sparse tensors."""
     return strided
 
 
@@ -39,7 +40,7 @@ attach("layout", property(_layout))
 
 
 class TypedStorage:
-    """All the memory that a tensor looks into, as elements of its dtype."""
+    """The whole block of memory that a tensor and its views share, as elements of its dtype."""
 
     _elements: Tensor
 
@@ -51,31 +52,38 @@ class TypedStorage:
 
     @property
     def dtype(self) -> dtypes.dtype:
+        """The dtype of the elements."""
         return self._elements.dtype
 
     @property
     def device(self) -> devices.device:
+        """The device that holds the memory."""
         return self._elements.device
 
     def data_ptr(self) -> int:
-        """The address of the first byte. Tied tensors have the same."""
+        """The address of the first byte. Tensors that share memory have the same address here."""
         return self._elements.data_ptr()
 
     def size(self) -> int:
+        """The number of elements."""
         return self._elements.numel()
 
     __len__ = size
 
     def element_size(self) -> int:
+        """The number of bytes in one element."""
         return self._elements.itemsize
 
     def nbytes(self) -> int:
+        """The number of bytes in the whole storage."""
         return self._elements.nbytes
 
     def tolist(self) -> list[Any]:
+        """The elements, as a list of Python numbers."""
         return self._elements.tolist()
 
     def untyped(self) -> UntypedStorage:
+        """The same memory, as bytes."""
         return UntypedStorage._over(self._elements.view(dtypes.uint8))
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -87,7 +95,7 @@ class TypedStorage:
 
 
 class UntypedStorage(TypedStorage):
-    """The same as bytes. A new one holds `size` of them, which are not set."""
+    """A block of memory, as bytes. The constructor allocates `size` bytes and does not set them."""
 
     def __init__(self, size: int = 0, *, device: devices.DeviceLike = "cpu") -> None:
         self._elements = empty(size, dtype=dtypes.uint8, device=device)
@@ -96,7 +104,7 @@ class UntypedStorage(TypedStorage):
     def from_file(
         cls, filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0
     ) -> Self:
-        """A file's first bytes, read as they are used. Only with `shared` do writes reach it."""
+        """Map a file's first `nbytes` into memory. Writes reach the file only with `shared`."""
         size = os.path.getsize(filename)
         require(0 <= nbytes <= size, f"from_file: {filename} has {size} bytes, not {nbytes}")
         if not nbytes:
@@ -132,7 +140,7 @@ def frombuffer(
     offset: int = 0,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A vector that shares a buffer's memory, unless that is read-only or unaligned."""
+    """A vector that shares a buffer's memory. A read-only or unaligned buffer is copied."""
     array = np.frombuffer(buffer, numpy_dtype(dtype), count, offset)
     return as_tensor(array, dtype, devices.CPU).requires_grad_(requires_grad)
 

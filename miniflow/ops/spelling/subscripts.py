@@ -30,16 +30,19 @@ _Pickers = list[tuple[int, Tensor]]
 
 
 def _normalised(item: Any, x: Tensor) -> Any:
-    """An item that is not basic, as an integer tensor, a mask or an int."""
+    """Convert an item that is not an int, slice, None or `...` to an index tensor, mask or int."""
     if isinstance(item, (bool, np.bool_, *_SEQUENCES)):
         is_empty = isinstance(item, Sequence) and not item
         item = tensor(item, dtypes.int64 if is_empty else None, x.device)
     if not isinstance(item, Tensor):
         if not hasattr(item, "__index__"):
-            raise IndexError(f"cannot index with a {type(item).__name__}")
+            hint = "use an int, a slice, a list or a tensor"
+            raise IndexError(f"cannot index with a {type(item).__name__}: {hint}")
         return item
     if item.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8):
-        raise IndexError(f"an index tensor must be int64, int32 or bool, got {item.dtype}")
+        raise IndexError(
+            f"an index tensor must be int64, int32 or bool, got {item.dtype}: use .long()"
+        )
     item = item.bool() if item.dtype is dtypes.uint8 else item
     return item.to(x.device) if item.is_cpu and item.ndim else item
 
@@ -67,7 +70,7 @@ def _items(x: Tensor, index: Any) -> list[Any]:
             named += item.ndim if _is_mask(item) else 1
         items.append(item)
     if named > x.ndim:
-        raise IndexError(f"too many indices for a tensor of shape {tuple(x.shape)}")
+        raise IndexError(f"too many indices for a tensor of shape {tuple(x.shape)}: got {named}")
     if ellipsis is not None:
         items[ellipsis:ellipsis] = [slice(None)] * (x.ndim - named)
     return items
@@ -78,7 +81,10 @@ def _is_compound(item: Any) -> bool:
 
 
 def _apply_basic(x: Tensor, index: Any, reads_scalars: bool) -> tuple[Tensor, _Pickers]:
-    """The view that the basic items give, and the rest. `reads_scalars` makes 0-d tensors ints."""
+    """Apply the ints, slices, None and `...`. Returns that view, and the index tensors and masks.
+
+    With `reads_scalars`, a 0-d index tensor is read as an int.
+    """
     axis, pickers = 0, []
     for item in _items(x, index):
         if item is None:
@@ -86,7 +92,9 @@ def _apply_basic(x: Tensor, index: Any, reads_scalars: bool) -> tuple[Tensor, _P
         elif type(item) is slice:
             taken = range(*item.indices(x.shape[axis]))
             if taken.step < 0:
-                raise ArgumentError(f"a slice's step must be positive, got {taken.step}")
+                raise ArgumentError(
+                    f"a slice's step must be positive, got {taken.step}: to reverse, use flip"
+                )
             if len(taken) != x.shape[axis]:
                 x = Slice(axis, taken.start, len(taken), taken.step)(x)
             axis += 1
@@ -94,8 +102,8 @@ def _apply_basic(x: Tensor, index: Any, reads_scalars: bool) -> tuple[Tensor, _P
             if not item.ndim:  # it picks from a new dim of size 1
                 x, item = unsqueeze(x, axis), item.view(1).to(x.device)
             if item.shape != x.shape[axis : axis + item.ndim]:
-                shapes = f"{tuple(x.shape)} from dim {axis}, got {tuple(item.shape)}"
-                raise IndexError(f"a mask must match the shape {shapes}")
+                dims = f"the dims of {tuple(x.shape)} that start at dim {axis}"
+                raise IndexError(f"a mask must match {dims}, got shape {tuple(item.shape)}")
             pickers.append((axis, item))
             axis += item.ndim
         elif isinstance(item, Tensor) and (item.ndim or not reads_scalars):
@@ -107,11 +115,15 @@ def _apply_basic(x: Tensor, index: Any, reads_scalars: bool) -> tuple[Tensor, _P
 
 
 def _indexing(name: str, pickers: _Pickers) -> tuple[Indexing, list[Tensor]]:
-    """The indices' dims go where the indices stand, or first if a slice separates them."""
+    """The Indexing and the index tensors that these pickers stand for.
+
+    As in NumPy, the indices' dims replace the indexed dims, or go first if a slice separates two
+    indices.
+    """
     indices: dict[int, Tensor] = {}
     for axis, item in pickers:
         indices.update(enumerate(true_coordinates(name, item) if _is_mask(item) else [item], axis))
-    # Among the axes that stay, where each index stands. One of no dims has no say, like an int.
+    # The position of each index among the axes that remain. A 0-d index is skipped, like an int.
     positions = {axis - i for i, (axis, index) in enumerate(indices.items()) if index.ndim}
     position = positions.pop() if len(positions) == 1 else 0
     distinct = len(pickers) == 1 and (_is_mask(pickers[0][1]) or pickers[0][1].numel() == 1)
@@ -133,7 +145,7 @@ def __setitem__(x: Tensor, index: Any, value: Operand) -> None:
     if not pickers:
         target.copy_(_without_leading_ones(value, target.ndim))
     elif is_single and len(pickers) == 1 and _is_mask(pickers[0][1]):
-        ((axis, mask),) = pickers  # no count is needed, so this also works in a graph
+        ((axis, mask),) = pickers  # the True elements are not counted, so a graph can do this
         mask = mask.view(mask.shape + (1,) * (target.ndim - axis - mask.ndim))
         target.masked_fill_(mask, _without_leading_ones(value, 0))
     else:
@@ -152,6 +164,7 @@ def _without_leading_ones(value: Any, ndim: int) -> Operand:
 def index_put_(
     self: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
+    """`self[indices] = values`. With `accumulate`, the values are added to what is there."""
     target, pickers = _apply_basic(self, tuple(indices), reads_scalars=False)
     require(pickers, "index_put: expected at least one index tensor")
     combine = "sum" if accumulate else None
@@ -163,5 +176,5 @@ def index_put_(
 def index_put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    """A copy of `input` after `copy[indices] = values`, or with every value added in."""
+    """A copy of `input` after `copy[indices] = values`. With `accumulate`, the values are added."""
     return index_put_(input.clone(), indices, values, accumulate)

@@ -39,7 +39,7 @@ def new(self: Tensor, *arguments: Any, device: devices.DeviceLike | None = None)
 
 
 class _TensorType(builtins.type):
-    """Such as FloatTensor: a constructor, and to isinstance the type of CPU tensors of a dtype."""
+    """The class of FloatTensor and the like, which are constructors and also serve isinstance."""
 
     dtype: dtypes.dtype
 
@@ -54,7 +54,9 @@ _TYPES: dict[dtypes.dtype, _TensorType] = {}
 
 
 def _tensor_type(kind: str, dtype: dtypes.dtype) -> Any:
-    _TYPES[dtype] = _TensorType(f"{kind}Tensor", (), {"dtype": dtype, "__module__": "miniflow"})
+    doc = f"Makes a {dtype._name} CPU tensor from data, or an uninitialised one from sizes."
+    members = {"dtype": dtype, "__module__": "miniflow", "__doc__": doc}
+    _TYPES[dtype] = _TensorType(f"{kind}Tensor", (), members)
     return _TYPES[dtype]
 
 
@@ -74,7 +76,10 @@ _tensor_type("ComplexDouble", dtypes.complex128)
 
 @method
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
-    """The name of the tensor's type; or the tensor in a dtype, in a type, or in one so named."""
+    """With no argument, the name of the tensor's type, such as "miniflow.FloatTensor".
+
+    Given a dtype, a type such as FloatTensor, or a type's name, it converts the tensor.
+    """
     if dtype is None:
         return f"{self.dtype._library}.{'cuda.' * self.is_cuda}{_TYPES[self.dtype].__name__}"
     if isinstance(dtype, _TensorType):
