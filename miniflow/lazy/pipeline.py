@@ -40,22 +40,26 @@ from miniflow.lazy.patterns import (
     shared_products,
 )
 from miniflow.lazy.patterns.rewriter import Rewriter, Rule
+from miniflow.lazy.printing import printed
 from miniflow.lazy.verify import verify
 
-# On the forward ops, before they are differentiated: afterwards their intermediates have more
-# readers, and the gradient would be the slow one.
+# Patterns run on the forward ops, before those are differentiated. Afterwards the backward ops
+# would read a pattern's intermediates, and the gradient would be that of the slow, unfused code.
 PATTERNS: dict[str, list[Rule]] = {
     "user_patterns": [],  # filled by miniflow.extension.pattern
     "activations": [activations.tanh_gelu, activations.sigmoid_times_itself, activations.gated],
     "rotary": [rotary.full_width, rotary.half_width, rotary.few_tokens],
     "attention": [attention.plain_attention, grouped_queries.repeated_heads],
-    "cross_entropy": [cross_entropy.likelihood],
+    "cross_entropy": [cross_entropy.gathered_log_softmax],
     "norms": [norms.plain_norm, norms.affine],
     "shared_products": [shared_products.shared_operand],
     "batch_norm": [batch_norm.residual, batch_norm.relu],
 }
 
-# On the whole step. A pass without a name is needed for the program to be right.
+# The user's passes, by name. miniflow.extension.compiler_pass adds to them, and they run first.
+USER_PASSES: dict[str, Callable[[Program], None]] = {}
+
+# Passes run on the whole step. A pass without a name is always on, since the result depends on it.
 PASSES: list[tuple[str | None, Callable[[Program], None]]] = [
     ("copies", copies.run),
     ("concatenations", concatenations.run),
@@ -87,7 +91,7 @@ SWITCHES = (
 )
 
 
-# Names that programs may use, for work that other passes now do.
+# Other names that `enable_passes` accepts, each with the pass that does that work.
 _ALIASES = {
     "residual_norm": "elementwise_fusion",
     "loss_with_gradient": "elementwise_fusion",
@@ -96,8 +100,9 @@ _ALIASES = {
 
 
 def checked_switches(names: Iterable[str]) -> set[str]:
-    unknown = sorted((chosen := {_ALIASES.get(name, name) for name in names}) - set(SWITCHES))
-    require(not unknown, f"the passes are {', '.join(SWITCHES)}; got {unknown}")
+    chosen, known = {_ALIASES.get(name, name) for name in names}, [*USER_PASSES, *SWITCHES]
+    unknown = sorted(chosen - set(known))
+    require(not unknown, f"the passes are {', '.join(known)}; got {unknown}")
     return chosen
 
 
@@ -111,25 +116,26 @@ class Options:
     verbosity: int = -1
     on_stage: Callable[[str, Program], None] | None = None  # sees the program after each pass
 
-    def after(self, stage: str, program: Program) -> None:
-        program.refresh()
+    def after(self, stage: str, program: Program, first: int = 0) -> None:
+        """Call this after a stage, which must not have changed the instructions before `first`."""
+        program.refresh(first)
         if os.environ.get("MINIFLOW_VERIFY"):
             verify(program, stage)
         if self.verbosity >= 1:
             print(f"  {stage}: {len(program.instructions)} ops")
         if self.verbosity >= 3:
-            print(program)
+            print(printed(program))
         if self.on_stage:
             self.on_stage(stage, program)
 
 
 def find_patterns(rewriter: Rewriter, options: Options) -> None:
-    options.after("traced", rewriter.tracer.program)
+    options.after("traced", rewriter.tracer.program, rewriter.first)
     for name, rules in PATTERNS.items():
         if rules and name not in options.disabled:
             for rule in rules:
                 rewriter.apply(rule)
-            options.after(name, rewriter.tracer.program)
+            options.after(name, rewriter.tracer.program, rewriter.first)
 
 
 def optimize(program: Program, options: Options) -> None:
@@ -140,7 +146,7 @@ def optimize(program: Program, options: Options) -> None:
 
     tidy()
     options.after("dead_code", program)
-    for name, run in PASSES:
+    for name, run in [*USER_PASSES.items(), *PASSES]:
         if name not in options.disabled:
             run(program)
             tidy()

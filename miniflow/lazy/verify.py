@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from miniflow.base.meta import ALIGNMENT
 from miniflow.core.call import Call
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
 
@@ -21,7 +22,7 @@ def verify(program: Program, stage: str) -> None:
 
 
 def _check_writes(instruction: Instruction) -> None:
-    """By the end, writes happen in place."""
+    """In the final program writes are in place, so an op must not read what it overwrites."""
     for target in instruction.written:
         for position, x in enumerate(instruction.operands):
             if isinstance(x, Ref) and x.value is instruction.operands[target].value:
@@ -36,7 +37,7 @@ def _check(instruction: Instruction, defined: set[Value]) -> None:
     for ref in operands + instruction.outputs:
         if isinstance(ref, Ref) and ref.meta.numel:
             assert ref.offset + ref.meta.nbytes <= ref.value.nbytes, "a window leaves its value"
-            assert not (ref.meta.aligned and ref.offset % 16), "a window is not aligned"
+            assert not (ref.meta.aligned and ref.offset % ALIGNMENT), "a window is not aligned"
     assert set(instruction.written) == {i for i in expr.writes if operands[i]}, "a write is lost"
     if isinstance(expr, Boundary):
         return

@@ -16,7 +16,8 @@ from miniflow.mock_torch.mirrors import FINDER, Mirror
 
 __all__ = ["disable", "enable", "is_enabled"]
 
-# It holds the metadata that answers version probes, and the way in for spawned processes.
+# This folder goes on `sys.path`. It holds the package metadata from which libraries read torch's
+# version, and a `torch.py` that enables the mock in spawned processes.
 _PATH = str(Path(__file__).with_name("path"))
 
 
@@ -26,7 +27,7 @@ def is_enabled() -> bool:
 
 
 def enable() -> contextlib.AbstractContextManager[object]:
-    """From now on, `import torch` gives miniflow. In a `with`, that ends with the block.
+    """Make `import torch` give miniflow: from now on or, in a `with`, until the block ends.
 
     Raises if PyTorch has been imported already, since libraries may then hold its classes.
     """

@@ -1,6 +1,7 @@
-"""Which missing names are placeholders: those that libraries import, annotate with or test for.
+"""Lists the PyTorch names that miniflow lacks, but replaces with placeholders.
 
-Any other missing name raises AttributeError, so that `hasattr` can tell.
+Libraries import these names, annotate with them, or use them in `isinstance`. Any other missing
+name raises AttributeError, so that `hasattr` reports it as missing.
 """
 
 from __future__ import annotations
@@ -9,12 +10,12 @@ import dis
 import inspect
 from types import FrameType
 
-# They hold machine code that needs PyTorch's own library, so they count as not installed.
+# These packages contain machine code that links against PyTorch, so they count as not installed.
 COMPILED_AGAINST_PYTORCH = (
     "apex", "bitsandbytes", "causal_conv1d", "deepspeed", "flash_attn", "mamba_ssm", "torchao",
     "torchaudio", "torchcodec", "xformers",
 )  # fmt: skip
-# All that these do is to register compiled ops with PyTorch, so they are imported as empty modules.
+# These modules only register compiled ops with PyTorch, so they are imported as empty modules.
 REGISTRATIONS = ("torchvision._autograd_registrations", "torchvision._meta_registrations")
 
 
@@ -22,7 +23,7 @@ def _within(parent: str, names: str) -> set[str]:
     return {f"{parent}.{name}" for name in names.split()}
 
 
-# Every name in these is a placeholder, at any depth.
+# Every name in these packages is a placeholder, at any depth.
 PACKAGES = {
     *_within(
         "torch",
@@ -48,7 +49,8 @@ PACKAGES = {
     *_within("torch.utils", "data.datapipes data.graph_settings model_zoo"),
 }
 
-# These are also named inside functions, in `isinstance` and in comparisons.
+# Single placeholders, by module. They must be listed because libraries also use them inside
+# functions (in `isinstance` and in comparisons), where `is_mentioned_at_import` does not apply.
 _NAMES = {
     "torch": """
         ByteStorage FloatStorage Storage SymBool SymFloat SymInt ScriptModule Stream
@@ -83,10 +85,11 @@ def is_in_package(path: str) -> bool:
 
 
 def is_mentioned_at_import(frame: FrameType) -> bool:
-    """Whether the body of a module or a class spells the name out, and outside any `try`.
+    """Whether `frame` is a module or class body that names an attribute outside any `try`.
 
-    An error there would stop a whole library for the sake of an annotation or a table's entry.
-    A probe, be it `hasattr` or `try`, is told the truth.
+    A missing name then becomes a placeholder, because an error there would stop a whole library
+    from importing for the sake of an annotation or an entry in a table. Code that probes for the
+    name, with `hasattr` or `try`, still learns that the name is missing.
     """
     code, position = frame.f_code, frame.f_lasti
     is_spelled_out = dis.opname[code.co_code[position]] in ("LOAD_ATTR", "IMPORT_FROM")

@@ -1,4 +1,4 @@
-"""The modules that `import torch.*` gives, and the import hook that finds them."""
+"""Mirrors, which are the modules that `import torch.*` gives, and the import hook for them."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from miniflow.mock_torch.additions import ADDITIONS, MOVED, NOT_MIRRORED
 from miniflow.mock_torch.placeholders import placeholder
 
 _MISSING: Any = object()
-_replaced: dict[tuple[str, str], Any] = {}  # by module and name, what the last assignment found
+# By (module, name), the value that the last assignment replaced. `del` restores that value.
+_replaced: dict[tuple[str, str], Any] = {}
 
 
 @functools.cache
 def _original(path: str) -> ModuleType | None:
-    """The miniflow module that a `torch.*` module shows, if there is one."""
+    """The miniflow module whose names the `torch.*` module at `path` exposes, if there is one."""
     if any(f"{path}.".startswith(f"{hidden}.") for hidden in NOT_MIRRORED):
         return None
     name = MOVED.get(path, "miniflow" + path.removeprefix("torch"))
@@ -38,7 +39,7 @@ def _is_module(path: str) -> bool:
 
 
 class Mirror(ModuleType):
-    """A `torch.*` module. Looking a name up leaves miniflow's own modules as they are."""
+    """A `torch.*` module that forwards to a miniflow module. Lookups never modify that module."""
 
     def __getattr__(self, name: str) -> Any:
         value = self._find(name)
@@ -67,7 +68,7 @@ class Mirror(ModuleType):
         return value if isinstance(value, ModuleType) and path not in NOT_MIRRORED else _MISSING
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Flags and patches reach miniflow's module, whose own code reads them there."""
+        """Forward a new flag or a patch to the miniflow module, where miniflow's code reads it."""
         original = _original(self.__name__)
         old = _MISSING if name.startswith("__") else getattr(original, name, _MISSING)
         if old is _MISSING or isinstance(old, ModuleType):
@@ -79,14 +80,19 @@ class Mirror(ModuleType):
             self._keep(name, value)
 
     def __delattr__(self, name: str) -> None:
-        """Tools that patch a flag take it for inherited, and so undo the patch by deleting it."""
+        """Restore a patched flag.
+
+        A flag is not in the mirror's `vars`, so patching tools assume that the flag is inherited,
+        and undo their patch by deleting the attribute.
+        """
         if name not in vars(self) and (self.__name__, name) in _replaced:
             setattr(_original(self.__name__), name, _replaced.pop((self.__name__, name)))
         else:
             super().__delattr__(name)
 
     def _keep(self, name: str, value: Any) -> None:
-        if not isinstance(value, bool | int | str):  # a flag may be set through miniflow too
+        # Flags are not cached, because they can also be set through the miniflow module.
+        if not isinstance(value, bool | int | str):
             vars(self)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +110,7 @@ class Mirror(ModuleType):
 
 @functools.cache
 def _mirror(path: str) -> Mirror:
-    """Its classes and functions are filled in at once, for programs that look in `vars`."""
+    """Create a mirror. Classes and functions are copied in at once, for code that reads `vars`."""
     mirror, original = Mirror(path), _original(path)
     names = (vars(original) if original else {}) | ADDITIONS.get(path, {})
     vars(mirror).update({k: x for k, x in names.items() if callable(x) and not k.startswith("__")})

@@ -1,4 +1,4 @@
-"""Stand-ins for what PyTorch has and miniflow lacks. One can be named, and using it raises."""
+"""Stand-ins for what PyTorch has and miniflow lacks. Naming one works, and using it raises."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from typing import Any, NoReturn
 
 
 class Placeholder(abc.ABCMeta):
-    """A class without instances, so it serves in `isinstance`, in annotations and as a base."""
+    """The metaclass of placeholders.
+
+    A placeholder is a class that cannot be instantiated. Being a class, it works in `isinstance`,
+    in annotations and as a base class.
+    """
 
     _path: str
 
@@ -22,7 +26,10 @@ class Placeholder(abc.ABCMeta):
     __truediv__ = __rtruediv__ = _refuse
 
     def __bool__(cls) -> bool:
-        """It may stand for a flag. What is spelled as a class is tested by `typing` and others."""
+        """True if the name looks like a class, since `typing` and others test classes for truth.
+
+        Any other name may stand for a flag whose value is unknown, so testing it raises.
+        """
         name = cls.__name__.lstrip("_")
         return (name[:1].isupper() and "_" not in name) or cls._refuse()
 
@@ -45,5 +52,6 @@ class Placeholder(abc.ABCMeta):
 
 @functools.cache
 def placeholder(path: str) -> Placeholder:
+    """The placeholder for a dotted name such as "torch.nn.LSTM". Each name has one."""
     module, _, name = path.rpartition(".")
     return Placeholder(name, (), {"_path": path, "__module__": module})

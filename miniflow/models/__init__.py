@@ -1,4 +1,4 @@
-"""Language models, written on the public API: copy them freely."""
+"""Language models. They are written on miniflow's public API, so you can copy and adapt them."""
 
 from miniflow.models.chat import Chat
 from miniflow.models.configs import DecoderConfig, RopeScaling, T5Config

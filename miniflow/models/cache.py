@@ -1,4 +1,4 @@
-"""The keys and values of the tokens seen so far."""
+"""The key-value cache, which holds attention's keys and values for the tokens seen so far."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from miniflow.models.layers import Attend
 
 
 class Cache:
-    """Room for `capacity` tokens of each sequence, allocated once and written in place.
+    """Keys and values for `capacity` tokens of each sequence, allocated once and written in place.
 
-    Positions and lengths are tensors, so no shape changes from one token to the next, and one
-    graph serves them all.
+    Positions and lengths are tensors, so no shape changes from one token to the next, and one graph
+    serves every step of decoding.
     """
 
     def __init__(
@@ -28,9 +28,10 @@ class Cache:
         self.starts = self.sequences * capacity  # each sequence's first row
 
     def at(self, positions: Tensor) -> list[Attend]:
-        """For each layer, causal attention that first stores its tokens at [batch, time] positions.
+        """An attention function for each layer, for new tokens at the [batch, time] `positions`.
 
-        Whatever lies after a sequence's last position is never read, padding included.
+        Each function stores the new keys and values, and then attends causally to the cache.
+        Entries after a sequence's last position, including padding, are never read.
         """
         rows, lengths = self.rows(positions), (positions[:, -1] + 1).int()
 
@@ -43,9 +44,11 @@ class Cache:
         return [functools.partial(attend, layer) for layer in range(len(self.keys))]
 
     def rows(self, positions: Tensor) -> Tensor:
+        """The flat cache rows of the tokens at the [batch, time] `positions`."""
         return (self.starts[:-1, None] + positions).flatten()
 
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store one layer's new keys and values in the given rows."""
         for stored, new in ((self.keys[layer], k), (self.values[layer], v)):
             stored.index_copy_(0, rows, new.flatten(0, 1).to(stored.dtype))
 

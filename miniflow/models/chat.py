@@ -12,20 +12,23 @@ import miniflow as flow
 from miniflow.models.chat_template import ChatTemplate, Message
 from miniflow.models.decode_step import DecodeStep
 from miniflow.models.decoder import Decoder
+from miniflow.models.eval_mode import in_eval_mode, training_modules
 from miniflow.models.files import GENERATION_CONFIG, Settings
-from miniflow.models.language_model import in_eval_mode
 from miniflow.models.sampling import Sampler
 
 _FIRST_CAPACITY = 2048  # tokens; a conversation that outgrows its cache gets one twice its size
-# Settings of transformers' `generate` that we lack, each with the value that does nothing.
+# Settings of transformers' `generate` that we lack, each with the value that turns it off.
 _UNSUPPORTED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "num_beams": 1}
 
 
 class Chat:
-    """Keeps the `messages` and their keys and values, so that each turn runs only its new tokens.
+    """A conversation with a decoder that has a chat template.
 
-    A sampling option that is left out comes from the model's `generation_config`, and is greedy if
-    that does not sample. After changing the model's weights, start another Chat.
+    `messages` holds the turns so far. Their keys and values stay cached, so each turn runs only its
+    new tokens. After changing the model's weights, start a new Chat.
+
+    A sampling option that is left out comes from the model's `generation_config`. If neither the
+    options nor that config ask for sampling, decoding is greedy.
     """
 
     def __init__(
@@ -39,7 +42,7 @@ class Chat:
         seed: int | None = None,
     ) -> None:
         if not isinstance(model, Decoder):
-            raise ValueError(f"only decoders chat, and this model is a {type(model).__name__}")
+            raise ValueError(f"Chat needs a Decoder model, got a {type(model).__name__}")
         self.model = model
         self.messages: list[Message] = []
         if system is not None:
@@ -51,11 +54,14 @@ class Chat:
         self._cached: list[int] = []  # the tokens whose keys and values the step's cache holds
 
     def reply(self, text: str, max_new_tokens: int = 512) -> str:
-        """Add a turn of the user's and the model's reply to `messages`, and return the reply."""
+        """Return the model's reply to the user's `text`, and add both turns to `messages`."""
         return "".join(self.stream(text, max_new_tokens))
 
     def stream(self, text: str, max_new_tokens: int = 512) -> Iterator[str]:
-        """As `reply`, piece by piece. A reply that is broken off is kept as far as it came."""
+        """Like `reply`, but yield the reply piece by piece.
+
+        If you stop iterating early, `messages` keeps the part of the reply that was yielded.
+        """
         if not isinstance(text, str):
             raise TypeError(f"a turn must be a str, got {type(text).__name__}")
         if max_new_tokens < 0:
@@ -75,18 +81,22 @@ class Chat:
             yield piece
 
     def _fitted(self, messages: list[Message], count: int) -> tuple[list[Message], list[int]]:
-        """The messages and their tokens, without the oldest turns if a reply would have no room."""
+        """The messages and their tokens, after dropping old turns to leave room for a reply."""
         context, prompt = self.model.config.context, self._template.prompt(messages)
         if len(prompt) + min(count, context // 4) <= context:
             return messages, prompt
         system, kept = messages[:1] * (messages[0]["role"] == "system"), messages
-        # Dropping a turn moves all the others, so half of the context is freed at once.
+        # Dropping a turn shifts every later position and so invalidates the cache. To make that
+        # rare, half of the context is freed at once.
         for first in [i for i, message in enumerate(messages) if message["role"] == "user"][1:]:
             prompt = self._template.prompt(kept := system + messages[first:])
             if len(prompt) <= context // 2:
                 break
         if len(prompt) > context:
-            raise ValueError(f"this turn needs {len(prompt)} tokens, and the model takes {context}")
+            raise ValueError(
+                f"this turn needs {len(prompt)} tokens, but the model takes {context} at most; "
+                "shorten the message"
+            )
         if dropped := len(messages) - len(kept):
             note = (
                 f"the context of {context} tokens is full: the oldest {dropped} messages are gone"
@@ -100,12 +110,13 @@ class Chat:
         if self._step is None or self._step.capacity < needed:
             capacity = min(max(_FIRST_CAPACITY, needed + len(prompt)), model.config.context)
             self._step, self._cached = DecodeStep(model, 1, capacity), []
-        # A template may rewrite earlier turns, and a reply may be tokenised otherwise as text.
+        # Reuse only the cached tokens that still match the prompt. A template may rewrite earlier
+        # turns, and the text of a reply may tokenise differently from how it was generated.
         pairs = zip(self._cached, prompt[:-1])
         shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         self._cached, unread = prompt[:shared], prompt[shared:]
         source = model._tokens([prompt], count, self._sample, self._step, shared)
-        training = [module for module in model.modules() if module.training]
+        training = training_modules(model)
         for _ in range(count):
             with in_eval_mode(training):
                 row = next(source)

@@ -1,4 +1,4 @@
-"""A model's chat template: from messages to tokens, and which of those are replies."""
+"""Applies a model's chat template to messages, and finds which of the tokens are replies."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from miniflow.models.tokenizer_files import SETTINGS_FILE, TEMPLATE_FILE, named_
 
 Message = dict[str, Any]
 
-# Stands in for a reply, to show where the template puts it. No real reply is likely to hold it.
+# Replaces a reply, to show where the template puts the reply. Real text is unlikely to contain it.
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}reply\N{OBJECT REPLACEMENT CHARACTER}"
-_LONGEST_TOKEN = 64  # characters; text beyond what the wanted tokens could spell is not tokenised
+# An upper bound on the characters in a token. Text beyond `limit` such tokens is not tokenised.
+_LONGEST_TOKEN = 64
 
 
 class ChatTemplate:
-    """The template comes with a download, so it runs in Jinja's sandbox.
+    """A model's Jinja template, which turns a list of messages into the text of a prompt.
 
-    `end_tokens` gains the token with which the template ends a reply. Some templates show the
-    date: it stays `now`, so that the same messages always give the same tokens.
+    The template is downloaded code, so it runs in Jinja's sandbox. The attribute `end_tokens` also
+    includes the token with which the template ends a reply. Some templates show the date, which is
+    fixed at `now` so that the same messages always give the same tokens.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], variables: dict[str, Any], prompts: bool = False
     ) -> str:
-        """With `prompts`, the text ends where the next reply begins."""
+        """The conversation as text. With `prompts`, the text ends where the next reply begins."""
         given = {"messages": messages, "add_generation_prompt": prompts}
         try:
             known = {"tools": None, "documents": None, **self._variables}
@@ -52,15 +54,17 @@ class ChatTemplate:
             raise ValueError(f"the chat template failed: {error or repr(error)}") from None
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens that ask for the next reply."""
+        """The tokens of the conversation, up to the point where the next reply begins."""
         return self.tokenizer.encode_with_spans(self.render(messages, {}, prompts=True))[0]
 
     def labelled(
         self, messages: list[Message], replies: Sequence[int], limit: int, variables: dict[str, Any]
     ) -> tuple[list[int], list[bool], bool]:
-        """Up to `limit` tokens, whether each is in one of the replies, and whether a reply was cut.
+        """Tokenise a conversation for training on its replies.
 
-        `replies` are indices into `messages`. A reply includes its end token.
+        Returns up to `limit` tokens, a flag for each token that says whether it is part of a reply,
+        and whether the limit cut a reply short. `replies` are indices into `messages`. A reply
+        includes its end token.
         """
         text = self.render(messages, variables)
         ids, spans = self.tokenizer.encode_with_spans(text[: (limit + 1) * _LONGEST_TOKEN])
@@ -79,16 +83,17 @@ class ChatTemplate:
     def _locate(
         self, messages: list[Message], index: int, text: str, variables: dict[str, Any]
     ) -> tuple[int, int, int]:
-        """Where in `text` a reply starts, where its content stops, and where its turn stops.
+        """The offsets in `text` of a reply's start, the end of its content, and its turn's end.
 
-        Templates trim contents and rewrite earlier turns, so neither a search for the content nor
-        the length of a shorter conversation can tell. A mark in the content's place can.
+        Templates trim contents and rewrite earlier turns. Searching for the content, or measuring a
+        shorter conversation, would therefore give wrong offsets. Instead, the conversation is
+        rendered again with `_MARK` in place of the content.
         """
         marked = [*messages[:index], messages[index] | {"content": _MARK}]
         whole = self.render(marked + messages[index + 1 :], variables)
         before, is_shown, after = whole.partition(_MARK)
         closing = self.render(marked, variables).partition(_MARK)[2]
-        # Whatever follows the prompt is for the model to write, such as its reasoning.
+        # The model must write everything after the generation prompt, including any reasoning.
         prompt = self.render(messages[:index], variables, prompts=True) if index else ""
         follows_prompt = bool(index) and text.startswith(prompt)
         if not is_shown:  # some templates leave out the content of a turn that calls a tool
@@ -108,13 +113,13 @@ class ChatTemplate:
         try:
             closing = self.render(turns, {}).partition(_MARK)[2].strip()
             ids = self.tokenizer.encode_with_spans(closing)[0][:1]
-        except ValueError:  # real conversations will show what the template objects to
+        except ValueError:  # a real conversation will raise the template's error later
             return ()
         return tuple(i for i in ids if i not in self.end_tokens and self.tokenizer.is_added(i))
 
 
 def _shared_length(a: str, b: str) -> int:
-    """Of the longest start that they have in common."""
+    """The length of the longest common prefix of two strings."""
     return bisect.bisect(range(1, len(b) + 1), False, key=lambda n: not a.startswith(b[:n]))
 
 
@@ -127,11 +132,11 @@ def _source_of(tokenizer: Tokenizer) -> str | None:
 
 
 def _compiled(source: str, now: datetime.datetime) -> Any:
-    """With the options, functions and tags that templates written for transformers rely on."""
+    """Compile a template, with the options, functions and tags that transformers provides."""
     jinja2, sandbox, ext = map(import_hub_extra, ("jinja2", "jinja2.sandbox", "jinja2.ext"))
 
     class Generation(ext.Extension):  # type: ignore[name-defined]
-        """`{% generation %}` marks replies, which are found here without it."""
+        """Accepts and ignores `{% generation %}`, a tag for replies. `_locate` finds them."""
 
         tags = frozenset({"generation"})
 

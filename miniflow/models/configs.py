@@ -12,11 +12,11 @@ ROPE_SCALINGS = ("linear", "llama3", "yarn")
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """Stretches rotary positions over a longer context, by turning channels more slowly.
+    """Stretches rotary position embeddings over a longer context, by lowering their frequencies.
 
-    "linear" slows them all by `factor`. "llama3" and "yarn" slow those that turn fewer than
-    `slow_turns` times in `original_context`, keep those that turn more than `fast_turns` times,
-    and blend the ones between.
+    The kind "linear" divides every frequency by `factor`. "llama3" and "yarn" do so only for the
+    channels that rotate fewer than `slow_turns` times within `original_context`. They keep the
+    channels that rotate more than `fast_turns` times, and interpolate for the channels in between.
     """
 
     kind: str
@@ -36,7 +36,9 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    """A decoder-only transformer. `DecoderConfig.standard` fills in the usual values.
+    """The sizes and options of a `Decoder`. `DecoderConfig.standard` fills in the usual values.
+
+    `arch` chooses the kind of layers:
 
     arch      positions  norm       feed-forward
     "rope"    rotary     LayerNorm  gated
@@ -51,7 +53,7 @@ class DecoderConfig:
     layers: int
     width: int
     heads: int
-    kv_heads: int  # each serves heads / kv_heads query heads
+    kv_heads: int  # key-value heads; each serves heads / kv_heads query heads
     head_size: int
     hidden: int  # the feed-forward layer's width
     activation: str
@@ -66,9 +68,9 @@ class DecoderConfig:
     embedding_dropout: float = 0.0
     start_token: int | None = None
     end_tokens: tuple[int, ...] = ()
-    pad_token: int | None = None  # except in "gpt2", looking up its row sends it no gradient
+    pad_token: int | None = None  # its embedding gets no gradient from lookups, except in "gpt2"
 
-    qkv_bias_only: bool = False  # `attention_bias` leaves out attention's output layer
+    qkv_bias_only: bool = False  # `attention_bias` applies to q, k and v, but not the output
     qk_norm: bool = False  # normalises each head's query and key
     post_norms: bool = False  # normalises each branch's result before it is added
     norm_offset: bool = False  # an RMSNorm multiplies by 1 + its weight
@@ -77,12 +79,12 @@ class DecoderConfig:
     scale_by_depth: bool = False  # divides the scores of the n-th layer by n
     logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
     rope_scaling: RopeScaling | None = None
-    unrotated_layers: tuple[int, ...] = ()  # these have no positions
-    window: int | None = None  # the most tokens that `windowed_layers` see, their own included
+    unrotated_layers: tuple[int, ...] = ()  # these layers apply no rotary embedding
+    window: int | None = None  # in `windowed_layers`, a token sees this many, itself included
     windowed_layers: tuple[int, ...] = ()
-    window_rope_base: float | None = None  # if given, `windowed_layers` have their own rotary
+    window_rope_base: float | None = None  # if given, replaces `rope_base` in `windowed_layers`
     window_rope_scaling: RopeScaling | None = None
-    # The name in transformers that the model is saved under, if that one can describe it.
+    # The `model_type` of transformers to save the model as, if that type can express this config.
     model_type: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -103,7 +105,7 @@ class DecoderConfig:
             if not all(0 <= layer < self.layers for layer in chosen):
                 raise ValueError(f"{name} must be from 0 to {self.layers - 1}, got {chosen}")
         if bool(self.window) != bool(self.windowed_layers):
-            raise ValueError("window and windowed_layers go together, got only one")
+            raise ValueError("give both window and windowed_layers, or neither")
         if self.window_rope_scaling and not self.window_rope_base:
             raise ValueError("window_rope_scaling needs a window_rope_base")
         if self.arch == "gpt2" and (self.rope_scaling or self.window_rope_base):
@@ -121,7 +123,7 @@ class DecoderConfig:
 
     @property
     def _least_parameters(self) -> int:
-        """Those of the embeddings and of the blocks' matrices."""
+        """A lower bound on the parameter count: the embeddings and the blocks' matrices."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         block = attention + (2 + self._is_gated) * self.hidden
         tables = self.vocab_size + self.context * (self.arch == "gpt2")
@@ -131,7 +133,11 @@ class DecoderConfig:
     def standard(
         cls, arch: str, *, width: int, heads: int, dropout: float = 0.0, **others: Any
     ) -> DecoderConfig:
-        """Takes `vocab_size`, `context`, `layers` and any other field as well."""
+        """A config with the usual values for `arch`, such as its activation and hidden size.
+
+        Also pass `vocab_size`, `context` and `layers`. Any other field can be passed to override
+        its usual value.
+        """
         if "head_size" not in others:
             check_multiple("width", width, "heads", heads)
         is_plain = arch in ("gpt2", "modern")
@@ -152,7 +158,7 @@ class DecoderConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class T5Config:
-    """An encoder-decoder transformer. The defaults are flan-t5-small's."""
+    """The sizes and options of a `T5` model. The defaults are those of flan-t5-small."""
 
     vocab_size: int = 32128
     layers: int = 8
@@ -164,9 +170,9 @@ class T5Config:
     activation: str = "gelu_tanh"
     gated: bool = True
     tied: bool = False
-    scale_outputs: bool = False  # by 1 / sqrt(width), before the output layer
-    buckets: int = 32  # of relative positions
-    max_distance: int = 128  # from which on all positions share a bucket
+    scale_outputs: bool = False  # multiplies the output layer's input by 1 / sqrt(width)
+    buckets: int = 32  # the number of buckets that relative positions are grouped into
+    max_distance: int = 128  # all distances from this one up share a bucket
     eps: float = 1e-6
     dropout: float = 0.1
     start_token: int = 0

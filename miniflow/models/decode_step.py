@@ -1,4 +1,4 @@
-"""The graph that makes one more token for each sequence, and what it keeps between tokens."""
+"""One step of decoding, as a graph that produces the next token of each sequence."""
 
 from __future__ import annotations
 
@@ -12,23 +12,28 @@ from miniflow.models.sampling import Sampler
 if TYPE_CHECKING:
     from miniflow.models.language_model import LanguageModel
 
-# A prompt this short takes longer to launch than to run, so it is padded to one of these.
+# Launching the kernels for a short prompt takes longer than running them, so such a prompt runs as
+# a graph. It is padded to one of these lengths, to keep the number of traces small.
 _PROMPT_LENGTHS = (16, 64, 256)
 
 
-class _ModelGraph(nn.Graph):
-    """Replays a function that calls the model's methods. It holds the model, to see it change."""
+class _FunctionGraph(nn.Graph):
+    """Runs a function as a graph. Its few shapes all recur, so each is traced on first use."""
 
-    def __init__(self, model: LanguageModel, function: Callable[..., Tensor]) -> None:
+    @nn.Graph.with_dynamic_input_shape(size=8)
+    def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.function = function
 
     def build(self, *arguments: Any) -> Tensor:
         return self.function(*arguments)
 
 
 class DecodeStep:
-    """Owns a cache. The last token and its position stay on the device, and so does sampling."""
+    """A key-value cache, with the graphs that read a prompt into it and decode from it.
+
+    The last token and its position stay on the device, and sampling runs there too.
+    """
 
     def __init__(self, model: LanguageModel, batch: int, capacity: int) -> None:
         cache, device = model._new_cache(batch, capacity), model.head.weight.device
@@ -37,7 +42,8 @@ class DecodeStep:
         )
 
         def decode(sample: Sampler) -> Tensor:
-            # The host, which runs ahead, has yet to see a NOT_FINITE.
+            # The last token may be NOT_FINITE (-1), which the host has not seen yet because it runs
+            # ahead of the device. Clamping keeps the embedding lookup in range.
             features = model._cached_features(tokens.clamp(min=0), positions, cache)
             positions.add_(1)
             return tokens.copy_(sample(model.head(features[:, 0])))
@@ -49,14 +55,14 @@ class DecodeStep:
             return model.head(features[flow.arange(batch, device=device), lengths - 1])
 
         self.cache, self.capacity, self._tokens = cache, capacity, tokens
-        self._decode, self._read = _ModelGraph(model, decode), _ModelGraph(model, read)
+        self._decode, self._read = _FunctionGraph(decode), _FunctionGraph(read)
         self._has_read = False
         self._samplers: dict[object, Sampler] = {}
 
     def read(self, ids: Tensor, lengths: Tensor, first: int) -> Tensor:
-        """Put padded rows of tokens into the cache from position `first`. Gives their next logits.
+        """Run padded rows of tokens into the cache from position `first`. Return the next logits.
 
-        The first call is eager, since a graph pays only if it is used again.
+        The first call is eager, because tracing a graph pays off only if the graph is used again.
         """
         time, start = ids.shape[1], flow.tensor(first, device=ids.device)
         padded = next((n for n in _PROMPT_LENGTHS if time <= n <= self.capacity - first), None)
@@ -66,7 +72,10 @@ class DecodeStep:
         return self._read.build(ids, lengths, start)
 
     def draw(self, logits: Tensor, wanted: Sampler) -> Iterator[Tensor]:
-        """Each next token, as [batch, 1]. A sampler of a kind that it knows needs no new trace."""
+        """Yield next tokens for ever, each as [batch, 1]. The first is sampled from `logits`.
+
+        Samplers of the same `kind` share a trace, so a new temperature needs no new trace.
+        """
         if wanted.kind not in self._samplers:
             self._samplers[wanted.kind] = wanted.resident(logits.device)
         sample = self._samplers[wanted.kind]

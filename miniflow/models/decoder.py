@@ -1,4 +1,4 @@
-"""A decoder-only transformer. GPT-2, Llama, Qwen, Gemma and our own are all settings of it."""
+"""A decoder-only transformer. GPT-2, Llama, Qwen and Gemma are all configurations of it."""
 
 from __future__ import annotations
 
@@ -68,7 +68,11 @@ class Block(nn.Module):
 
 
 class Decoder(LanguageModel):
-    """Predicts each token's successor. `place` is the weights' `device=` and `dtype=`."""
+    """A decoder-only transformer, which predicts the next token at each position.
+
+    `place` takes the `device=` and `dtype=` of the weights. `initialize=False` skips the model's
+    own initialisation, for weights that are about to be loaded.
+    """
 
     config: DecoderConfig
 
@@ -106,11 +110,12 @@ class Decoder(LanguageModel):
         *,
         logits_to_keep: int | Tensor = 0,
     ) -> Tensor:
-        """The logits, [batch, time, vocabulary].
+        """Return the logits for [batch, time] token ids, shaped [batch, time, vocabulary].
 
-        `attention_mask` is [batch, time] and 0 on padding, or a boolean [batch, 1, time, time]
-        that says which earlier tokens each one sees. `position_ids` is [batch or 1, time].
-        `logits_to_keep` limits the result to that many last tokens, or to those at these indices.
+        `attention_mask` is either [batch, time] with 0 on padding, or a boolean [batch, 1, time,
+        time] that says which earlier tokens each token sees. `position_ids` is [batch or 1, time].
+        `logits_to_keep` limits the result to the last n positions if it is an integer n, or to the
+        given positions if it is a tensor.
         """
         check_inputs("input_ids", input_ids)
         positions = self._checked_positions(input_ids, position_ids)

@@ -31,7 +31,7 @@ UNFINISHED = ".unfinished"
 
 
 def export(folder: Path, model: LanguageModel) -> None:
-    """Every file is written whole before the first one replaces what the folder has."""
+    """Save the model in `folder`. All new files are written before any old file is replaced."""
     check_no_adapter(folder)
     config = _present_config(model)
     tensors = {SINGLE: their_tensors(config, lora.merged_state(model))}
@@ -39,13 +39,14 @@ def export(folder: Path, model: LanguageModel) -> None:
     settings["dtype"] = next(iter(tensors[SINGLE].values())).numpy().dtype.name
     texts = dict(model.tokenizer.files) if model.tokenizer else {}
     if adapters := list(lora.adapters_of(model).values()):
-        # Once the merged model has replaced its base, the adapter must not be added to it again.
+        # If the merged model overwrites its own base model, the adapter must not name this folder
+        # as its base, or peft would add the adapter a second time.
         is_replaced = model._source == str(folder.resolve())
         tensors[ADAPTER_FILES[0]] = lora.peft_tensors(adapters)
         base_model = None if is_replaced else model._source
         texts[ADAPTER_FILES[1]] = _json(lora.peft_settings(adapters, base_model))
     texts[GENERATION_CONFIG] = _json(_generation_settings(model, settings))
-    texts[CONFIG] = _json(settings)  # last, so that a new folder with a config is whole
+    texts[CONFIG] = _json(settings)  # last, so that a new folder with a config is complete
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as staging:
@@ -65,6 +66,7 @@ def export(folder: Path, model: LanguageModel) -> None:
 
 
 def check_no_adapter(folder: Path) -> None:
+    """Raise if the folder holds a peft adapter instead of a whole model."""
     if (path := folder / ADAPTER_CONFIG).exists():
         raise FileError(
             f"{path}: this folder holds a peft adapter, which transformers adds to a model; "
@@ -73,7 +75,7 @@ def check_no_adapter(folder: Path) -> None:
 
 
 def _outdated(folder: Path, model: LanguageModel) -> list[Path]:
-    """What an earlier model left, and a reader might take for a part of this one."""
+    """Files that an earlier model may have left, and that a reader could take for this model's."""
     paths = []
     with contextlib.suppress(FileError):
         shards = {name for name in read_index(folder).values() if name.endswith(".safetensors")}
@@ -84,7 +86,7 @@ def _outdated(folder: Path, model: LanguageModel) -> list[Path]:
 
 
 def _present_config(model: LanguageModel) -> DecoderConfig | T5Config:
-    """Users add tokens and untie the head, and leave the config as it was."""
+    """The config, updated to match the weights: users may have added tokens or untied the head."""
     tokens, head = (getattr(layer, "weight", None) for layer in (model.tokens, model.head))
     vocab_size = model.config.vocab_size if tokens is None else len(tokens)
     return dataclasses.replace(model.config, vocab_size=vocab_size, tied=head is tokens)
@@ -105,7 +107,7 @@ def their_tensors(
 ) -> dict[str, Tensor]:
     """Our tensors under transformers' names and in its layouts, on the CPU."""
     plan = list(stored_tensors(config, family_of(config).prefix))
-    # The last part of a stacked tensor gives its height.
+    # Where we stack several of their tensors in one, the last part's end is the number of rows.
     shapes = {x.ours: (x.rows.stop, *(size.value for size in x.shape[1:])) for x in plan}
     _check_tensors(ours, shapes | {"head.weight": shapes["tokens.weight"]})
     dtype, theirs = ours["tokens.weight"].dtype, {}

@@ -31,7 +31,7 @@ def import_hub_extra(name: str) -> Any:
 
 
 def find_folder(name_or_folder: str | os.PathLike[str], *patterns: str) -> Path:
-    """The folder itself, or a download of those files of a hub model that match `patterns`."""
+    """The model's local folder. For a hub name, download the files that match `patterns` first."""
     name, path = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
     if path.is_dir():
         return path
@@ -63,7 +63,7 @@ def _why_no_download(error: BaseException) -> str:
 
 
 def read_text(path: Path) -> str:
-    """In UTF-8, -16 or -32, with or without a byte order mark, and with any line ends."""
+    """Read a file in UTF-8, -16 or -32, with or without a byte order mark, with any line ends."""
     if not path.is_file():
         raise FileError(f"{path}: no such file")
     if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
@@ -86,7 +86,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Settings:
-    """The keys of a JSON object, checked as they are read. An absent or null key has a default."""
+    """A JSON object whose values are checked as they are read, with errors that name the key.
+
+    A key that is absent or null gives the default, unless the method says otherwise.
+    """
 
     def __init__(self, values: dict[str, Any], path: Path, prefix: str = "") -> None:
         self.values, self.path, self.prefix = values, path, prefix
@@ -111,6 +114,7 @@ class Settings:
         return float(value)
 
     def chance(self, key: str, default: float) -> float:
+        """A probability, from 0 to 1."""
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 <= value <= 1:
             raise self.error(key, "must be a number from 0 to 1")
@@ -128,11 +132,12 @@ class Settings:
         return choices[value]
 
     def only(self, key: str, supported: object) -> None:
+        """Raise unless the key is absent or has the one value that miniflow supports."""
         if self.get(key, supported) != supported:
             raise self.error(key, f"is supported only as {json.dumps(supported)}")
 
     def tokens(self, key: str, default: int | None) -> tuple[int, ...]:
-        """One token id or several. Here null means none."""
+        """One token id or a list of ids, as a tuple. Null means no tokens, and not the default."""
         value = self.values.get(key, default)
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in ids):
@@ -143,10 +148,11 @@ class Settings:
         return next(iter(self.tokens(key, default)), None)
 
     def nullable(self, key: str, default: Any) -> Any:
-        """For a key where null does not mean the default, but that a feature is off."""
+        """The raw value of a key for which null turns a feature off, and is not the default."""
         return self.values.get(key, default)
 
     def each_layer(self, key: str, layers: int, choices: tuple[Any, ...]) -> list[Any] | None:
+        """A list with one of `choices` for each layer, or None if the key is absent."""
         values = self.get(key, None)
         is_list = isinstance(values, list) and len(values) >= layers
         if values is not None and not (is_list and all(value in choices for value in values)):
@@ -160,7 +166,7 @@ class Settings:
 
 
 def from_fields(kind: Any, value: Any, name: str = "") -> Any:
-    """A stored value as the type `kind`, which may be a dataclass. Raises if it is not of it."""
+    """Convert a stored value to the type `kind`, which may be a dataclass. Raise on a mismatch."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:  # something or None
         return None if value is None else from_fields(arguments[0], value, name)
@@ -176,16 +182,16 @@ def from_fields(kind: Any, value: Any, name: str = "") -> Any:
             raise ValueError(error) from None
     if type(value) is kind or (type(value) is int and kind in (float, bool)):
         return value
-    raise ValueError(f"{name or kind.__name__} cannot be {value!r:.100}")
+    raise ValueError(f"{name or kind.__name__} cannot be {value!r:.100}, which has the wrong type")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. `path` then changes all at once, or not at all."""
+    """Yield a temporary path to write to, which then replaces `path` atomically."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
-        with partial.open("rb") as file:
+        with partial.open("r+b") as file:  # Windows flushes only what is open for writing
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:

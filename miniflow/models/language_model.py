@@ -1,4 +1,4 @@
-"""What every model here can do: generate text, and save itself for transformers."""
+"""The base class of the models, which generates text and saves checkpoints for transformers."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ import miniflow as flow
 from miniflow import Tensor, nn
 from miniflow.models.configs import DecoderConfig, T5Config
 from miniflow.models.decode_step import DecodeStep
+from miniflow.models.eval_mode import in_eval_mode, training_modules
 from miniflow.models.export import export
 from miniflow.models.quantized import check_not_quantized, floats_of
 from miniflow.models.sampling import NOT_FINITE, Sampler
 from miniflow.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
-_CAPACITY_STEP = 256  # caches grow in these steps, so that similar calls share one
-# Tokens are read back in bursts, and until then the host runs ahead. Each is twice as long as the
-# last up to this, so that a reply which ends soon wastes little.
+_CAPACITY_STEP = 256  # cache sizes are multiples of this, so that similar calls share a cache
+# Reading tokens back waits for the device, so the host launches a burst of steps between reads. The
+# bursts start short, so that a short reply wastes little work, and double up to this length.
 _LONGEST_BURST = {"cpu": 1, "cuda": 32}
 
 
@@ -38,17 +39,6 @@ def check_inputs(name: str, ids: Tensor, mask: Tensor | None = None) -> None:
         raise ValueError(f"attention_mask must have the shape of {name}, {shapes}")
 
 
-@contextmanager
-def in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    try:
-        for module in modules:
-            module.training = False
-        yield
-    finally:
-        for module in modules:
-            module.training = True
-
-
 def _non_finite_logits(dtype: flow.dtype) -> FloatingPointError:
     cause = "its weights may be damaged"
     if dtype == flow.float16:
@@ -57,6 +47,8 @@ def _non_finite_logits(dtype: flow.dtype) -> FloatingPointError:
 
 
 class LanguageModel(nn.Module):
+    """The base class of `Decoder` and `T5`: text generation, and `save_pretrained`."""
+
     tokens: nn.Embedding
     head: nn.Linear
 
@@ -75,7 +67,7 @@ class LanguageModel(nn.Module):
         """Write the config, weights and tokenizer, for transformers or `from_pretrained`.
 
         LoRA adapters are merged into the saved weights, and also written to `adapter/` for peft.
-        A tensor that the checkpoint has no place for is refused by name.
+        If the model has a tensor that the checkpoint format cannot hold, the error names it.
         """
         check_not_quantized("save_pretrained", self)
         export(Path(folder).expanduser(), self)
@@ -83,7 +75,7 @@ class LanguageModel(nn.Module):
     def generate(
         self, prompts: Sequence[Prompt] | Tensor, max_new_tokens: int = 100, **options: Any
     ) -> list[Any]:
-        """Each prompt's continuation: text for a text, token ids for token ids.
+        """Return each prompt's continuation: text for a text prompt, and token ids for token ids.
 
         The prompts may differ in length. The options are those of `stream`.
         """
@@ -99,7 +91,7 @@ class LanguageModel(nn.Module):
         return results
 
     def stream_text(self, prompt: str, max_new_tokens: int = 100, **options: Any) -> Iterator[str]:
-        """Yield one text's continuation, piece by piece. The options are those of `stream`."""
+        """Yield the continuation of one text, piece by piece. The options are those of `stream`."""
         (ids,) = self._encode_prompts([prompt])
         rows = self.stream([ids], max_new_tokens, **options)
         return self._spell(ids, (token for (token,) in rows if token is not None))
@@ -116,9 +108,10 @@ class LanguageModel(nn.Module):
         end_tokens: Sequence[int] | None = None,
         use_cache: bool = True,
     ) -> Iterator[list[int | None]]:
-        """Yield the next token of every prompt, or None for one that has had its end token.
+        """At each step, yield a list with the next token of every prompt.
 
-        A temperature of 0 is greedy. `end_tokens` replaces those of the config.
+        A sequence that has produced an end token gives None from then on. A temperature of 0 is
+        greedy. `end_tokens` replaces the end tokens of the config.
         """
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
@@ -137,7 +130,7 @@ class LanguageModel(nn.Module):
     ) -> Iterator[list[int | None]]:
         wanted = max(map(len, prompts)) + count
         capacity = min(math.ceil(wanted / _CAPACITY_STEP) * _CAPACITY_STEP, self._context)
-        training = [module for module in self.modules() if module.training]
+        training = training_modules(self)
         running = [True] * len(prompts)
         with self._lent_step(len(prompts), capacity) if use_cache else nullcontext() as step:
             source = self._tokens(prompts, count, sample, step)
@@ -151,7 +144,10 @@ class LanguageModel(nn.Module):
 
     @contextmanager
     def _lent_step(self, batch: int, capacity: int) -> Iterator[DecodeStep]:
-        """The last call's step if it fits. It is taken out, so two streams never share a cache."""
+        """Lend out the last call's `DecodeStep` if its sizes match, or else a new one.
+
+        The step is removed from `_spare` while in use, so two streams never share a cache.
+        """
         key = (batch, capacity, self.head.weight.device, floats_of(self.head).dtype)
         try:
             spare_key, step = self._spare.pop()
@@ -172,7 +168,10 @@ class LanguageModel(nn.Module):
         step: DecodeStep | None,
         cached: int = 0,
     ) -> Iterator[list[int]]:
-        """The next token of each sequence, `count` times. The cache has `cached` tokens already."""
+        """Yield the next token of each sequence, `count` times.
+
+        The first `cached` tokens of each prompt are already in the step's cache.
+        """
         context, longest = self._context, _LONGEST_BURST[self.head.weight.device.type]
         windows = [row[-context:] for row in self._begin(prompts, step.cache if step else None)]
         while count:
@@ -188,7 +187,8 @@ class LanguageModel(nn.Module):
                     for window, token in zip(windows, tokens):
                         window.append(token)
             count, cached = count - room, 0
-            # Dropping a token moves all the others, so a full window drops half of them at once.
+            # Dropping a token shifts every position and so invalidates the cache. To make that
+            # rare, a full window drops half of its tokens at once.
             half = (context + 1) // 2
             windows = [window[-half:] if len(window) > context else window for window in windows]
 
@@ -200,7 +200,7 @@ class LanguageModel(nn.Module):
         step: DecodeStep | None,
         cached: int,
     ) -> Iterator[Tensor]:
-        """Run what is not cached, and give the tokens that follow: without a step, only one."""
+        """Run the uncached tokens, and iterate over the new tokens. Without a step there is one."""
         ids, mask = self._pad([window[cached:] for window in windows])
         if step is not None:
             return step.draw(step.read(ids, mask.sum(1), cached), sample)
@@ -242,7 +242,7 @@ class LanguageModel(nn.Module):
             raise ValueError("this model came without a tokenizer.json, so it takes only token ids")
         return self.tokenizer
 
-    # What a model supplies for generation. An encoder-decoder model replaces the last two as well.
+    # Subclasses implement the first two methods below. An encoder-decoder overrides all four.
 
     def _new_cache(self, batch: int, capacity: int) -> Any:
         raise NotImplementedError
@@ -252,7 +252,7 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def _begin(self, prompts: list[list[int]], cache: Any) -> list[list[int]]:
-        """The sequences to continue."""
+        """The sequences to continue. An encoder-decoder also encodes the prompts into `cache`."""
         return prompts
 
     def _uncached_logits(self, prompts: list[list[int]], ids: Tensor) -> Tensor:

@@ -31,7 +31,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 class Projection(Linear):
-    """A linear layer that ends a residual branch. A graph fuses its bias with what follows."""
+    """A linear layer that ends a residual branch.
+
+    The bias is added by a separate op, so that a graph can fuse it with the ops that follow.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         y = self.product(input, None)
@@ -51,7 +54,7 @@ class Head(Linear):
 
 
 class OffsetRMSNorm(nn.RMSNorm):
-    """Gemma's norm, which multiplies by 1 + weight. The sum is float32, or it would lose bits."""
+    """Gemma's norm, which multiplies by 1 + weight. The sum is in float32 to keep its precision."""
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -62,6 +65,8 @@ class OffsetRMSNorm(nn.RMSNorm):
 
 
 class FeedForward(nn.Module):
+    """A transformer's MLP. If `gated`, it multiplies the activation by a second projection."""
+
     def __init__(
         self,
         width: int,

@@ -16,19 +16,20 @@ if TYPE_CHECKING:
 
 
 class Adapted(nn.Module):
-    """base(x) + alpha / rank * x @ down.T @ up.T.
+    """A linear layer with a LoRA adapter: base(x) + alpha / rank * x @ down.T @ up.T.
 
-    Where our layer is several of the checkpoint's, such as q, k and v, each part has an adapter of
-    its own, as in peft. Their matrices are stacked, so that two products serve them all.
+    One of our layers can stack several of the checkpoint's layers, such as q, k and v. Each of
+    these parts then has its own adapter, as in peft. The adapters' matrices are stacked too, so
+    that two matrix products compute all the parts.
     """
 
-    belongs: Tensor  # whether a row is in a part
+    belongs: Tensor  # [rows, parts, 1]: whether each row of the weight belongs to each part
 
     def __init__(self, base: nn.Linear, parts: list[Stored], rank: int, alpha: float) -> None:
         super().__init__()
         self.base, self.parts, self.rank, self.alpha = base, parts, rank, alpha
         (rows, columns), device = base.weight.shape, base.weight.device
-        # Small updates vanish in 16 bits.
+        # The adapter is at least float32, because small updates would be rounded away in 16 bits.
         place: dict[str, Any] = {"dtype": _wide(base.weight), "device": device}
         self.down = nn.Parameter(flow.empty(len(parts) * rank, columns, **place))
         self.up = nn.Parameter(flow.zeros(rows, rank, **place))
@@ -43,11 +44,12 @@ class Adapted(nn.Module):
         return self.base(x) + F.linear(thin, self.block_diagonal().to(thin.dtype))
 
     def block_diagonal(self) -> Tensor:
-        """`up`, scaled, with each part's rows under that part's own columns."""
+        """The scaled `up` as a block-diagonal matrix, so each part reads only its own adapter."""
         return flow.where(self.belongs, self.up[:, None] * (self.alpha / self.rank), 0).flatten(1)
 
     @flow.no_grad()
     def merged_weight(self) -> Tensor:
+        """The base layer's weight with the adapter added in."""
         weight = self.base.weight
         with flow.autocast(weight.device.type, enabled=False):
             change = self.block_diagonal().to(_wide(weight)) @ self.down.to(_wide(weight))

@@ -29,7 +29,7 @@ from miniflow.models.tokenizer_files import TOKENIZER_FILES
 from miniflow.models.weights import Weights, find_weights
 
 _SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
-# Before generation_config.json, config.json held these.
+# Older checkpoints have no generation_config.json, and keep these settings in config.json.
 _SAMPLING_KEYS = {"do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams"}
 _SAMPLING_KEYS |= {"no_repeat_ngram_size", "length_penalty", "min_length", "max_length"}
 
@@ -41,10 +41,10 @@ def from_pretrained(
     *,
     weights: str | None = None,
 ) -> Decoder | T5:
-    """A decoder or T5 model in eval mode: by default float32, on the CPU.
+    """Load a `Decoder` or `T5` model, in eval mode and by default in float32 on the CPU.
 
-    Takes a name on the Hugging Face hub, a checkpoint's folder, or a folder of `miniflow train`.
-    `weights="int8"` keeps the matrices in 8 bits, for inference.
+    `name_or_folder` is a name on the Hugging Face hub, a checkpoint's folder, or a folder written
+    by `miniflow train`. `weights="int8"` keeps the matrices in 8 bits, for inference.
     """
     if weights not in (None, "int8"):
         raise ValueError(f'from_pretrained: weights must be None or "int8", got {weights!r}')
@@ -53,7 +53,8 @@ def from_pretrained(
     if weights is None:
         return _load(name_or_folder, dtype, device)
     device = flow.empty(0, device=device).device
-    model = _load(name_or_folder, dtype, "cpu")  # the device need never hold the whole matrices
+    # Quantise on the CPU, so that the device never has to hold the unquantised matrices.
+    model = _load(name_or_folder, dtype, "cpu")
     quantize(model)
     return model.to(device)
 
@@ -68,7 +69,7 @@ def _load(
     is_finished = (folder / CONFIG).exists() and not (folder / UNFINISHED).exists()
     if (folder / CHECKPOINT).exists() and not is_finished:
         return _unfinished_model(folder, device=device, dtype=dtype).eval()
-    # A model that we cannot run is refused before its download.
+    # The config is read first, so that an unsupported model is refused before its weights download.
     config, generation_config = read_config(folder)
     weights = Weights(find_weights(name_or_folder))
     config, plan = _match(config, weights, folder / CONFIG)
@@ -90,17 +91,20 @@ def _load(
 
 
 def _unfinished_model(folder: Path, **place: Any) -> Decoder:
-    """The model that the run would export if it ended now."""
+    """Load the model from the checkpoint of a training run that has not finished."""
     checkpoint = read_checkpoint(folder)
-    flow.empty(0, **place)  # a device that is not there is no fault of the checkpoint's
+    flow.empty(0, **place)  # fail on a missing device here, so the checkpoint is not blamed
     with blaming_checkpoint(folder):
         model = restore(checkpoint, **place)
-    model._source = None  # the folder's model will change
+    model._source = None  # the folder cannot serve as a base model, because training changes it
     return model.merge_lora() if checkpoint["lora"] else model
 
 
 def read_config(folder: Path) -> tuple[DecoderConfig | T5Config, dict[str, Any]]:
-    """The config, with the tokens that generation starts and ends with; and the other settings."""
+    """Return the model's config and its generation settings.
+
+    The start and end tokens of generation_config.json move into the config.
+    """
     values = read_json(folder / CONFIG)
     config = config_from(Settings(values, folder / CONFIG))
     if not (path := folder / GENERATION_CONFIG).exists():
@@ -120,7 +124,10 @@ def read_config(folder: Path) -> tuple[DecoderConfig | T5Config, dict[str, Any]]
 def _match(
     config: DecoderConfig | T5Config, weights: Weights, config_path: Path
 ) -> tuple[DecoderConfig | T5Config, list[Stored]]:
-    """The config as the weights bear it out, and where each of them goes."""
+    """Check the weights against the config, and list where each stored tensor goes.
+
+    Also returns the config, which is untied if the checkpoint has a different weight for the head.
+    """
     family, names = family_of(config), set(weights.files)
     prefix = family.prefix if any(name.startswith(family.prefix) for name in names) else ""
     plan = []

@@ -12,6 +12,8 @@ _LARGEST = 127
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` whose weight `quantize` can replace by int8 values and row scales."""
+
     scale: Tensor | None  # None unless the weight is int8
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -28,6 +30,8 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
+    """An `nn.Embedding` whose weight `quantize` can replace by int8 values and row scales."""
+
     scale: Tensor | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -43,7 +47,7 @@ class Embedding(nn.Embedding):
 
 
 def floats_of(layer: nn.Module) -> Tensor:
-    """A tensor of the layer's, with the dtype and the device that it computes in."""
+    """The layer's weight or, if quantised, its scale: a tensor in the dtype that it computes in."""
     return layer.scale if layer.weight.dtype is flow.int8 else layer.weight
 
 
@@ -54,14 +58,15 @@ def check_not_quantized(name: str, model: nn.Module) -> None:
 
 @flow.no_grad()
 def quantize(model: nn.Module) -> None:
-    """Round the matrices of these layers in place, one by one. Tied ones stay tied."""
+    """Round each `Linear` and `Embedding` weight to int8, in place. Tied weights stay tied."""
     layers: dict[Tensor, list[Linear | Embedding]] = {}
     for layer in model.modules():
         if isinstance(layer, Linear | Embedding):
             layers.setdefault(layer.weight, []).append(layer)
     while layers:
         weight, sharing = layers.popitem()
-        # The scale is rounded to the model's dtype first, so that its own error does not count.
+        # The scale is rounded to the model's dtype before dividing by it, so that the int8 values
+        # make up for the scale's own rounding error.
         scale = (weight.abs().amax(1).float() / _LARGEST).to(weight.dtype)
         steps = weight.float() / flow.where(scale == 0, 1, scale.float())[:, None]
         rounded = nn.Parameter(steps.round().clamp(-_LARGEST, _LARGEST).to(flow.int8), False)

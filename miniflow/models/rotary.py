@@ -10,14 +10,17 @@ import miniflow as flow
 from miniflow import Tensor
 from miniflow.models.configs import DecoderConfig, RopeScaling
 
-# Turns queries or keys of shape [batch, time, heads, head size] by their positions.
+# Rotates queries or keys of shape [batch, time, heads, head size] by their positions.
 Rotate = Callable[[Tensor], Tensor]
 
 
 def rotations(
     config: DecoderConfig, layers: int, x: Tensor, positions: Tensor | None
 ) -> list[Rotate | None]:
-    """For each layer, its rotation of the tokens `x`. Layers that turn alike share their tables."""
+    """The rotary function of each layer for the tokens `x`, or None for a layer without one.
+
+    Layers with the same rotary settings share their cosine and sine tables.
+    """
     c = config
     shared = functools.cache(functools.partial(_rotation, x, positions, c.head_size))
 
@@ -38,7 +41,8 @@ def _rotation(
     if scaling is None:
         ids = None if positions is None else positions.unsqueeze(1)
         return functools.partial(rotate, position_ids=ids, base=base)
-    # The tables get a row for each token at hand. One for each position could take gigabytes.
+    # The tables get one row for each token of this call. A row for every position in the context
+    # could take gigabytes.
     if positions is None:
         positions, ids = flow.arange(x.shape[1], device=x.device), None
     else:

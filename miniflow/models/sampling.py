@@ -1,4 +1,4 @@
-"""From logits to the next token."""
+"""Chooses the next token from the logits."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ from miniflow import Tensor
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow
 _LEAST_TOP_P = 1e-30  # above 0 in float32 too, so that the likeliest token always stays
-NOT_FINITE = -1  # in place of a token: the host learns of bad logits without a read of its own
+# Returned in place of a token when the logits are not finite. The host reads the tokens anyway, so
+# it learns of the failure without a further wait for the device.
+NOT_FINITE = -1
 
 
 class Sampler:
+    """Picks tokens: greedily, or at random with a temperature and top-k and top-p filters."""
+
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> None:
@@ -25,18 +29,18 @@ class Sampler:
         if top_p is not None and not 0 <= top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, got {top_p}")
         self.is_greedy, self.top_k = temperature < _GREEDY_BELOW, top_k or None
-        # Numbers, or in a resident sampler 0-d tensors.
+        # These are numbers, except in the copy that `resident` makes, where they are 0-d tensors.
         self.temperature: Any = temperature
         self.top_p: Any = None if top_p is None else max(top_p, _LEAST_TOP_P)
         self.generator = None if seed is None else flow.Generator().manual_seed(seed)
 
     @property
     def kind(self) -> object:
-        """Samplers of one kind run the same ops."""
+        """A key that is equal for samplers that run the same ops, and so can share a trace."""
         return self.is_greedy or (self.top_k, self.top_p is None, self.generator is None)
 
     def resident(self, device: flow.device) -> Sampler:
-        """One of this kind that a graph can keep, since its settings change in place."""
+        """A copy for a graph to keep. Its settings are tensors, which change without retracing."""
         other = copy.copy(self)
         other.temperature = flow.ones((), dtype=flow.float32, device=device)
         other.top_p = self.top_p and flow.ones_like(other.temperature)
@@ -44,7 +48,7 @@ class Sampler:
         return other
 
     def take_over(self, wanted: Sampler) -> None:
-        """Go on with the settings and the random stream of a sampler of the same kind."""
+        """Load this resident sampler with the settings and the random state of `wanted`."""
         if self.is_greedy:
             return
         self.temperature.fill_(wanted.temperature)

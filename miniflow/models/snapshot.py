@@ -1,4 +1,4 @@
-"""A decoder inside the checkpoint of a training run."""
+"""Stores a decoder in the checkpoint of a training run, and restores it from there."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ABSENT_IN_FORMAT_1: dict[str, Any] = {"lora": None, "generation_config": {}, "s
 
 
 def snapshot(model: Decoder) -> dict[str, Any]:
-    """What a checkpoint holds of the model. Training adds its own keys."""
+    """The model's part of a checkpoint. The training loop adds its own keys."""
     adapter = next(iter(lora.adapters_of(model).values()), None)
     return {
         "run_format": RUN_FORMAT,
@@ -42,13 +42,13 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
         raise FileError(f"{path}: not a checkpoint of `miniflow train`")
     if (found := checkpoint["run_format"]) not in range(1, RUN_FORMAT + 1):
         known = f"this miniflow reads 1 to {RUN_FORMAT}"
-        raise FileError(f"{path}: has run format {found}, and {known}; upgrade it")
+        raise FileError(f"{path}: has run format {found}, and {known}; upgrade miniflow")
     return _ABSENT_IN_FORMAT_1 | checkpoint if found == 1 else checkpoint
 
 
 @contextlib.contextmanager
 def blaming_checkpoint(folder: Path) -> Iterator[None]:
-    """For code that only takes a checkpoint apart: whatever goes wrong there, the file is why."""
+    """Report errors in the block as a damaged checkpoint. The block must only decode the file."""
     try:
         yield
     except MemoryError:
@@ -68,8 +68,9 @@ def blaming_checkpoint(folder: Path) -> Iterator[None]:
 
 
 def restore(checkpoint: dict[str, Any], **place: Any) -> Decoder:
+    """Rebuild the decoder that `snapshot` stored."""
     config, weights = from_fields(DecoderConfig, checkpoint["config"]), checkpoint["weights"]
-    # A damaged size must not get as far as an allocation.
+    # Check the sizes first, so that a damaged config cannot cause a huge allocation.
     stored = sum(x.numel() for x in weights.values())
     if config._least_parameters > stored:
         raise ValueError(f"its config needs more than the {stored} weights that it holds")

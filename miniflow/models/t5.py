@@ -34,6 +34,8 @@ def bucket(offset: int, buckets: int, max_distance: int, two_way: bool) -> int:
 
 
 class RelativeBias(nn.Embedding):
+    """The learned attention bias of each head, looked up by the bucket of a relative position."""
+
     bucket_of: Tensor
 
     def __init__(self, config: T5Config, two_way: bool, **place: Any) -> None:
@@ -43,7 +45,7 @@ class RelativeBias(nn.Embedding):
         self.register_buffer("bucket_of", flow.tensor(table, device=self.weight.device), False)
 
     def between(self, positions: Tensor, keys: int) -> Tensor:
-        """[batch, heads, queries, keys], for queries at [batch, queries] positions."""
+        """The [batch, heads, queries, keys] bias for queries at [batch, queries] `positions`."""
         offsets = flow.arange(keys, device=positions.device) - positions.unsqueeze(-1)
         buckets = self.bucket_of[offsets.clamp(-self.reach, self.reach) + self.reach]
         return self(buckets).permute(0, 3, 1, 2).contiguous()
@@ -61,12 +63,12 @@ class Heads(Linear):
 
 
 def widened(x: Tensor) -> Tensor:
-    """T5's residual stream outgrows float16, so it and the layers that add to it are float32."""
+    """Cast float16 to float32. T5's residual stream would overflow the range of float16."""
     return x.float() if x.dtype == flow.float16 else x
 
 
 class WideLinear(Linear):
-    """Ends a residual branch, and never in float16."""
+    """A linear layer that ends a residual branch. It computes in float32 in place of float16."""
 
     def __init__(self, in_features: int, out_features: int, **place: Any) -> None:
         if place.get("dtype") == flow.float16:
@@ -83,7 +85,7 @@ class WideLinear(Linear):
 
 
 class Norm(nn.RMSNorm):
-    """Reads the residual stream, and returns to the dtype of the weights."""
+    """An RMSNorm that reads the widened residual stream, and returns the dtype of its weight."""
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.rms_norm(widened(x), self.normalized_shape, widened(self.weight), self.eps)
@@ -138,7 +140,10 @@ class T5Cache(NamedTuple):
 
 
 class T5(LanguageModel):
-    """Predicts a target text from a source text. `place` is the weights' `device=` and `dtype=`."""
+    """An encoder-decoder transformer, which predicts a target text from a source text.
+
+    `place` takes the `device=` and `dtype=` of the weights.
+    """
 
     config: T5Config
 
@@ -156,7 +161,11 @@ class T5(LanguageModel):
         attention_mask: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
     ) -> Tensor:
-        """The logits, [batch, target time, vocabulary]. `attention_mask` is 0 on source padding."""
+        """Return the logits, shaped [batch, target time, vocabulary].
+
+        `input_ids` is the source, and `attention_mask` is 0 on its padding. `decoder_input_ids` is
+        the start token followed by the target so far.
+        """
         if decoder_input_ids is None:
             raise ValueError("T5 needs decoder_input_ids: the start token, then the target so far")
         check_inputs("input_ids", input_ids, attention_mask)

@@ -21,21 +21,22 @@ from miniflow.models.tokenizer_files import (
     read_tokenizer_files,
 )
 
-Span = tuple[int, int]  # a token's characters in a text
+Span = tuple[int, int]  # the start and the end of a token's characters in a text
 
 _PLAIN_CONFIG = {SETTINGS_FILE: '{"tokenizer_class": "PreTrainedTokenizerFast"}'}
 _NOT_A_TOKEN = "<no such token>"
-_BROKEN = "\N{REPLACEMENT CHARACTER}"  # how a part of a character's bytes is decoded
+_BROKEN = "\N{REPLACEMENT CHARACTER}"  # what an incomplete UTF-8 character decodes to
 
 
 class Tokenizer:
-    """Any tokenizer of the `tokenizers` package, which is imported on first use."""
+    """Wraps a tokenizer of the `tokenizers` package, which is imported on first use."""
 
     def __init__(self, files: dict[str, str], origin: object = MAIN_FILE) -> None:
         self.files, self._origin = files, origin
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
+        """The contents of tokenizer_config.json."""
         return json.loads(self.files.get(SETTINGS_FILE, "{}"))
 
     @functools.cached_property
@@ -48,7 +49,8 @@ class Tokenizer:
         engine.no_padding()
         engine.no_truncation()
         engine.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
-        # With no token for unknown characters, BPE drops them. With one that is missing, it raises.
+        # A BPE model that has no `unk_token` silently drops unknown characters. Naming a token that
+        # is not in the vocabulary makes the model raise instead.
         drops = isinstance(engine.model, tokenizers.models.BPE) and engine.model.unk_token is None
         if drops and "ByteLevel" not in repr(engine.pre_tokenizer):
             engine.model.unk_token = _NOT_A_TOKEN
@@ -56,6 +58,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """The highest token id, plus one."""
         return max(self._engine.get_vocab().values(), default=-1) + 1
 
     def named_token(self, name: str) -> int | None:
@@ -64,6 +67,7 @@ class Tokenizer:
         return None if text is None else self._engine.token_to_id(text)
 
     def is_added(self, token: int) -> bool:
+        """Whether the id is an added token, such as a special token, and not a learned piece."""
         return token in self._engine.get_added_tokens_decoder()
 
     def encode(self, text: str) -> list[int]:
@@ -72,14 +76,14 @@ class Tokenizer:
             return self._engine.encode(text).ids
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
-        """The tokens of the text alone, and where each is in it."""
+        """The text's tokens without start or end tokens, and the span of each in the text."""
         with self._encoding(text):
             encoding = self._engine.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     @contextlib.contextmanager
     def _encoding(self, text: str) -> Iterator[None]:
-        """Says what is wrong with a text that cannot be encoded."""
+        """Turn a failure to encode `text` into an error that says what is wrong with the text."""
         if not text.isascii() and text.encode(errors="replace").decode() != text:
             raise ValueError(f"the text {text[:200]!a} is not valid Unicode")
         engine = self._engine
@@ -93,8 +97,12 @@ class Tokenizer:
             raise FileError(f"{self._origin}: cannot encode the text ({error})") from None
 
     def encode_pieces(self, pieces: list[str], follows: bool) -> NDArray[np.integer]:
-        """Consecutive pieces of a long text, with no tokens added. `follows`: text came before."""
-        # Some tokenizers mark the start of a text, so later pieces are read behind another word.
+        """Encode consecutive pieces of a long text, without start or end tokens.
+
+        `follows` says that more text came before the first piece.
+        """
+        # Some tokenizers treat the start of a text specially. Later pieces are therefore encoded
+        # after a dummy word, whose tokens are then dropped.
         lead = "a" * _can_encode(self._engine, "a")
         leads = [lead * (x[0].isspace() and (follows or i > 0)) for i, x in enumerate(pieces)]
         texts = [lead, *(lead + piece for lead, piece in zip(leads, pieces))]
@@ -104,12 +112,13 @@ class Tokenizer:
         return np.concatenate([np.array(row.ids[n:], np.int64) for row, n in zip(rows, skips)])
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens spell nothing, and nor do the spare rows of a model's vocabulary."""
+        """The text of the tokens. Special tokens and ids beyond the vocabulary give no text."""
         return self._engine.decode(list(ids))
 
     def continue_text(self, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text that `ids` add to `before`, as they arrive, in whole characters."""
-        # A token's spelling depends on the tokens before it, which must start on a whole character.
+        """Yield the text that `ids` add after the tokens `before`, in whole characters."""
+        # A token's text depends on the tokens before it, so a few of those are decoded with it.
+        # They must start on a character boundary.
         tails = (list(before[-count:]) for count in range(8, 12))
         known = next((x for x in tails if not self.decode(x).startswith(_BROKEN)), list(before))
         fresh: list[int] = []
@@ -122,13 +131,17 @@ class Tokenizer:
             yield self._addition(known, fresh)
 
     def _addition(self, known: list[int], fresh: list[int]) -> str:
-        """One stray byte breaks a whole run of byte tokens, even those that were shown already."""
+        """The text that the tokens `fresh` add after the tokens `known`.
+
+        One invalid byte garbles a whole run of byte tokens, including tokens that were already
+        shown. In that case `fresh` is decoded alone.
+        """
         shown, whole = self.decode(known), self.decode(known + fresh)
         return whole[len(shown) :] if whole.startswith(shown) else self.decode(fresh)
 
 
 class CharTokenizer(Tokenizer):
-    """One token for each character. Needs no other package."""
+    """A tokenizer with one token for each character. It does not need the `tokenizers` package."""
 
     def __init__(self, characters: Sequence[str]) -> None:
         self._characters = characters
@@ -184,7 +197,7 @@ def code_points(text: str) -> NDArray[np.uint32]:
 
 
 def train_bpe(pieces: Iterable[str], vocab_size: int) -> Tokenizer:
-    """Byte-level BPE, as GPT-2 has: it can spell any text."""
+    """Train a byte-level BPE tokenizer, like GPT-2's, which can encode any text."""
     tokenizers = import_hub_extra("tokenizers")
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     engine = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -198,7 +211,11 @@ def train_bpe(pieces: Iterable[str], vocab_size: int) -> Tokenizer:
 
 
 def tokenizer_from(files: dict[str, str], origin: object) -> Tokenizer:
-    """Our character tokenizer is known by its spec. Saved by others, it is a BPE like any other."""
+    """Build a tokenizer from the texts of its files.
+
+    The result is a `CharTokenizer` only if tokenizer.json is exactly what that class writes. Once
+    another library has saved the file again, it loads as an ordinary BPE tokenizer.
+    """
     spec = json.loads(files[MAIN_FILE])
     if spec.get("decoder") == {"type": "Fuse"}:
         characters = list(spec.get("model", {}).get("vocab", ()))

@@ -1,4 +1,4 @@
-"""Reads a folder's tokenizer as transformers does, and folds all of it into one tokenizer.json."""
+"""Reads a folder's tokenizer files as transformers does, and merges them into tokenizer.json."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TEMPLATE_FILE, _SPECIALS, _ADDED = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
-# Patterns for the files that go wherever the tokenizer goes.
+# Patterns for the side files, which are loaded and saved together with tokenizer.json.
 SIDE_FILES = (SETTINGS_FILE, _SPECIALS, _ADDED, TEMPLATE_FILE, "additional_chat_templates/*.jinja")
 _VOCAB, _MERGES = "vocab.json", "merges.txt"
 TOKENIZER_FILES = (MAIN_FILE, _VOCAB, _MERGES, *SIDE_FILES)
@@ -68,7 +68,7 @@ def read_tokenizer_files(folder: Path) -> dict[str, str] | None:
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """The text of `eos_token` and its like."""
+    """The text of each named special token, such as `eos_token`."""
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         named |= extra
@@ -83,7 +83,7 @@ def _read_settings(folder: Path) -> Settings:
     values, model = optional(SETTINGS_FILE), optional(CONFIG)
     if "added_tokens_decoder" not in values:  # that key has replaced the older file
         values |= optional(_SPECIALS)
-    # The class is written down, since the tokenizer may go on to serve a model of another type.
+    # Store the class explicitly, since the tokenizer may be saved with a model of another type.
     kind = values.get("tokenizer_class") or model.get("tokenizer_class")
     if kind := kind or _CLASS_OF_MODEL.get(str(model.get("model_type"))):
         values["tokenizer_class"] = str(kind)
@@ -119,7 +119,7 @@ def _byte_level_splitter(kind: str, adds_space: bool) -> Spec:
 
 
 def _set_prefix_space(spec: Spec, kind: str, settings: Settings) -> None:
-    """For these classes, the settings decide whether a text starts with a space."""
+    """Apply `add_prefix_space`, which overrides tokenizer.json for GPT-2, Qwen2 and Llama."""
     splitter = spec.get("pre_tokenizer") or {}
     last = (splitter.get("pretokenizers") or [splitter])[-1]
     if kind in (_GPT2, _QWEN2) and last.get("type") == "ByteLevel":
@@ -176,7 +176,7 @@ def _add_tokens(spec: Spec, vocab: dict[str, int], listed: list[Spec]) -> None:
 
 
 def _wrap_in_special_tokens(spec: Spec, vocab: dict[str, int], settings: Settings) -> None:
-    """Only without a tokenizer.json do `add_bos_token` and `add_eos_token` count."""
+    """Apply `add_bos_token` and `add_eos_token`, which count only without a tokenizer.json."""
     named = named_tokens(settings.values)
     before, after = (
         [named[key]] if key in named and settings.flag(f"add_{key}", False) else []

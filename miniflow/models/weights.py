@@ -16,7 +16,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The shard of each tensor."""
+    """Map the name of each tensor to the name of the shard file that holds it."""
     index = Settings(read_json(folder / INDEX), folder / INDEX)
     shard_of = index.section("weight_map").values
     if not shard_of or any(not isinstance(s, str) or "/" in s for s in shard_of.values()):
@@ -25,7 +25,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def find_weights(name_or_folder: str | os.PathLike[str]) -> Path:
-    """The model's folder, with a hub model's single file or the shards that its index lists."""
+    """The model's folder. For a hub model, download its weights there first."""
     folder = find_folder(name_or_folder, SINGLE, INDEX)
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         return find_folder(name_or_folder, *map(glob.escape, set(read_index(folder).values())))
@@ -33,7 +33,7 @@ def find_weights(name_or_folder: str | os.PathLike[str]) -> Path:
 
 
 class Weights:
-    """Opening reads the headers alone, and checks each against its file's size."""
+    """A checkpoint's tensors, by name. Opening reads and checks only the files' headers."""
 
     def __init__(self, folder: Path) -> None:
         self.files: dict[str, SafetensorsFile | TorchWeights] = {}  # by tensor name
@@ -67,7 +67,7 @@ class Weights:
                 raise FileError(f"{path}: {name} is in {self.files[name].name} as well")
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """The shape of a floating-point tensor."""
+        """The shape of a stored tensor. Raises unless the tensor has a floating dtype."""
         file = self.files[name]
         if not (dtype := file.dtype(name)).is_floating_point:
             raise FileError(f"{file.name}: {name} must have a floating dtype, got {dtype}")

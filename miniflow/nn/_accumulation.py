@@ -1,4 +1,4 @@
-"""Gradient accumulation in a graph: how a batch is cut into pieces, and what each piece counts."""
+"""Gradient accumulation in a graph: cutting a batch into micro-batches, and weighting them."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from miniflow.ops.concatenation import cat
 
 
 class Piece(NamedTuple):
+    """One micro-batch: its arguments for `build`, and its share of the batch's gradient."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    weight: Any
-    total: Any  # of all the pieces' weights
+    weight: Any  # None if all pieces count equally
+    total: Any  # the sum of all the pieces' weights, or else the number of pieces
 
     def weighted(self, gradient: Tensor) -> Tensor:
         if self.weight is not None:
@@ -56,10 +58,11 @@ class Accumulation(NamedTuple):
             weights = [self.weight(*args, **kwargs) for args, kwargs in calls]
         weights = [x.detach().reshape(()) if isinstance(x, Tensor) else x for x in weights]
         total = sum(weights)
+        total = total + (total == 0)  # avoids 0 / 0 for a batch that is all padding
         return [Piece(*call, weight, total) for call, weight in zip(calls, weights)]
 
     def _whole_keys(self, build: Callable[..., Any], given: dict[int | str, Any]) -> set[int | str]:
-        """An argument may be named in either way, however it is passed."""
+        """The arguments not to cut. `whole` may give a position or a name, so return both."""
         if not self.whole:
             return set()
         parameters = inspect.signature(build).parameters.values()
@@ -79,7 +82,7 @@ class Accumulation(NamedTuple):
 
 
 def joined(results: list[Any]) -> Any:
-    """The pieces' results, with their tensors joined along dim 0."""
+    """Merge the results of all the pieces, by concatenating their tensors along dim 0."""
     columns = zip(*map(tree_leaves, results))
 
     def join(first: Any) -> Any:

@@ -24,10 +24,11 @@ __all__ = ["DistributedDataParallel"]
 
 
 class DistributedDataParallel(Module):
-    """Starts all ranks from rank 0's weights, and has each backward average their gradients.
+    """Wraps a module so that each backward averages its gradients over all ranks.
 
-    Eager mode always finds unused parameters. In a graph, ranks may use different ones only with
-    `find_unused_parameters`, and those that no rank uses then get a gradient of zero.
+    All ranks start from rank 0's weights. In eager mode, a rank may leave some parameters unused.
+    In a graph, ranks may use different parameters only with `find_unused_parameters`, and a
+    parameter that no rank uses then gets a gradient of zero.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class DistributedDataParallel(Module):
         self.require_backward_grad_sync = self._expects_average = True
         self._device = resolve(device_ids[0]) if device_ids else None
         self._bucket_bytes = bucket_cap_mb * 2**20
-        self._averaging: Averaging | None = None  # during a backward
+        self._averaging: Averaging | None = None  # set only during a backward
         self._is_alone = not any(map(has_peers, places | {devices.CPU}))
         if not self._is_alone:
             hand_out([*module.parameters(), *self._shared_buffers()], self._bucket_bytes)
@@ -68,7 +69,10 @@ class DistributedDataParallel(Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of a forward in this block add up on each rank, until one outside it."""
+        """Skip the averaging for forward passes in this block, to accumulate gradients locally.
+
+        The backward of the next forward pass outside the block averages the accumulated sums.
+        """
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
@@ -82,7 +86,7 @@ class DistributedDataParallel(Module):
         return list(self.module.buffers()) if self.broadcast_buffers else []
 
     def _hook_parameters(self) -> None:
-        """At each forward, since the module may have got other parameters."""
+        """Runs at each forward, since the module's parameters may have changed."""
         wrapper = weakref.ref(self)  # a module that outlives its wrapper trains alone again
 
         def hook(parameter: Tensor) -> None:
@@ -99,7 +103,7 @@ class DistributedDataParallel(Module):
             return
         if self._averaging is None:
             trained = [x for x in self.module.parameters() if x.requires_grad]
-            if not any(x is parameter for x in trained):  # the module has replaced it
+            if not any(x is parameter for x in trained):  # it was replaced in the module
                 return
             self._averaging = Averaging(trained, self._bucket_bytes, self.find_unused_parameters)
             until_backward_ends(self._finishing(self._averaging))
@@ -113,7 +117,8 @@ class DistributedDataParallel(Module):
         finally:
             self._averaging = None
             averaging.abandon()
-        # A backward that is still to come may have saved a constant buffer, which stays the same.
+        # The broadcast counts as a write. A pending backward may have saved a constant buffer,
+        # whose values stay the same, so the version counters are put back.
         versions = [(x._storage, x._storage.version) for x in self._shared_buffers()]
         hand_out(self._shared_buffers(), self._bucket_bytes)
         for storage, version in versions:

@@ -13,10 +13,10 @@ __all__ = ["Adam", "AdamW"]
 
 
 class Adam(FusedOptimizer):
-    """Adam, whose weight decay is added to the gradient.
+    """The Adam optimizer. Its weight decay is added to the gradient, unlike that of `AdamW`.
 
-    It is always fused and never waits for the device, so `foreach`, `capturable` and `fused` have
-    no effect.
+    The update is always fused and never waits for the device, so `foreach`, `capturable` and
+    `fused` have no effect.
     """
 
     _op = AdamUpdate
@@ -39,6 +39,8 @@ class Adam(FusedOptimizer):
     ) -> None:
         name = type(self).__name__
         check_settings(name, differentiable, lr=lr, eps=eps, weight_decay=weight_decay)
+        if isinstance(betas, int | float):
+            raise TypeError(f"{name}: betas must be a pair, such as (0.9, 0.999), got {betas}")
         are_decays = len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
         require(are_decays, f"{name}: betas must be two numbers in [0, 1), got {betas}")
         defaults = {
@@ -61,7 +63,17 @@ class Adam(FusedOptimizer):
 
 
 class AdamW(Adam):
-    """Adam, with a weight decay that shrinks the parameters themselves."""
+    """Adam with decoupled weight decay, which shrinks the parameters directly.
+
+    The first step moves each element by about `lr`, whatever the size of its gradient:
+
+    >>> w = flow.tensor([1.0, 20.0], requires_grad=True)
+    >>> optimizer = flow.optim.AdamW([w], lr=0.1, weight_decay=0.0)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w.detach()
+    tensor([ 0.9000, 19.9000])
+    """
 
     def __init__(
         self,

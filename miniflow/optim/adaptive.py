@@ -15,7 +15,7 @@ def _with_decay(group: Group, p: Tensor, grad: Tensor) -> Tensor:
 
 
 class Adadelta(BuiltinOptimizer):
-    """Scales each gradient by the size of recent updates over that of recent gradients."""
+    """Scales each gradient by the ratio of two root mean squares: recent updates to gradients."""
 
     def __init__(
         self,

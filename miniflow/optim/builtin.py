@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import require, type_name
 from miniflow.core.live import as_float
 from miniflow.core.modes import switched
 from miniflow.core.tensor import Tensor
@@ -21,7 +21,10 @@ _BLEND = Formula("blend", lambda old, new, share: old + share * (new - old))
 
 
 class BuiltinOptimizer(Optimizer):
-    """Each parameter's state is some tensors of its shape, and a step count on its device."""
+    """An optimizer whose state for a parameter is tensors of the same shape, and a step count.
+
+    The count is a tensor on the parameter's device, so a graph can advance it without Python.
+    """
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
@@ -46,6 +49,9 @@ class BuiltinOptimizer(Optimizer):
     def step(self, closure: Closure = None) -> Any:
         loss = None
         if closure is not None:
+            if not callable(closure):
+                got = f"got {type_name(closure)}: call loss.backward(), then step()"
+                raise TypeError(f"step: the closure must be a function or None, {got}")
             with switched(grad_enabled=True):
                 loss = closure()
         with switched(grad_enabled=False, autocast=()):
@@ -53,12 +59,15 @@ class BuiltinOptimizer(Optimizer):
         return loss
 
     def _state_of(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        """A parameter's state, completed first. It outlives any graph, so it is never traced."""
+        """Return a parameter's state, after creating any missing entries.
+
+        The state outlives any graph, so its creation is never traced.
+        """
         names = self._state_names(group)
         state = self.state[p] if names else {}
         for name in ("step", *names) if names else ():
             if not isinstance(state.get(name), Tensor):
-                if name == "step":  # state from elsewhere may hold a plain count, or none
+                if name == "step":  # loaded state may have a Python number here, or no count
                     layout, value = p._meta.new((), dtypes.float32), state.get(name, bool(state))
                 else:
                     layout, value = p._meta.dense(), self._initial_value(group)
@@ -88,7 +97,7 @@ class FusedOptimizer(BuiltinOptimizer):
     _op: type[OptimizerUpdate]
 
     def _settings(self, group: Group) -> tuple[Sequence[float], bool]:
-        """The op's three own settings, and its `variant`."""
+        """The three settings that the op takes after lr and weight decay, and its `variant`."""
         raise NotImplementedError
 
     def _update_all(self) -> None:
@@ -98,7 +107,8 @@ class FusedOptimizer(BuiltinOptimizer):
     def _scaled_step(
         self, inverse_scale: Tensor | None, skip_non_finite: bool, found: Tensor | None = None
     ) -> Tensor | None:
-        if getattr(self.step, "__func__", None) is not BuiltinOptimizer.step:  # the user's must run
+        # If the user has overridden or wrapped `step`, that code must run.
+        if getattr(self.step, "__func__", None) is not BuiltinOptimizer.step:
             return super()._scaled_step(inverse_scale, skip_non_finite, found)
         with switched(grad_enabled=False):
             factors, found = self._gradient_factors(inverse_scale, skip_non_finite, found)
@@ -125,9 +135,11 @@ class FusedOptimizer(BuiltinOptimizer):
 
 
 def check_settings(name: str, differentiable: bool = False, **settings: Any) -> None:
-    """Settings are never negative, and nothing differentiates through a step."""
+    """Refuse negative settings, and `differentiable=True`."""
     require(not differentiable, f"{name}: differentiable=True is not supported")
     for key, value in settings.items():
+        if value is None or isinstance(value, str):
+            raise TypeError(f"{name}: {key} must be a number, got {value!r}")
         require(value >= 0, f"{name}: {key} must be at least 0, got {value}")
 
 

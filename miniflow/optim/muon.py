@@ -14,8 +14,9 @@ __all__ = ["Muon"]
 
 
 class Muon(BuiltinOptimizer):
-    """For the matrices of hidden layers; give the other parameters to AdamW.
+    """Momentum whose update is orthogonalized by Newton-Schulz steps before it is applied.
 
+    Muon is for the weight matrices of hidden layers. Give the other parameters to AdamW.
     `adjust_lr_fn` scales the rate by each matrix's shape: "original", the default, by
     sqrt(max(1, rows / columns)), and "match_rms_adamw" by 0.2 sqrt(max(rows, columns)).
     """
@@ -52,7 +53,8 @@ class Muon(BuiltinOptimizer):
         super().add_param_group(param_group)
         if others := [tuple(p.shape) for p in param_group["params"] if p.ndim != 2]:
             self.param_groups.pop()
-            raise ArgumentError(f"Muon: parameters must be 2D, got the shape {others[0]}")
+            advice = "give biases and other such parameters to AdamW"
+            raise ArgumentError(f"Muon: parameters must be 2D, got the shape {others[0]}; {advice}")
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",)

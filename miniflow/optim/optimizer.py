@@ -7,13 +7,13 @@ import functools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from miniflow.base import dtypes
 from miniflow.base.errors import require, type_name
 from miniflow.core.modes import switched, thread
-from miniflow.core.protocols import OptimizerBase
+from miniflow.core.protocols import ModuleBase, OptimizerBase
 from miniflow.core.tensor import Tensor
 from miniflow.ops.arithmetic import where
 from miniflow.ops.creation import filled
@@ -28,31 +28,37 @@ Closure: TypeAlias = Callable[[], Any] | None
 
 _NOT_FINITE = Formula("not_finite", lambda x: (x - x).ne(0), Result.BOOL)
 
-required: Any = object()  # as a default: every group must have its own value
+required: Any = object()  # a default that forces every group to give its own value
 
 
 class Optimizer(OptimizerBase):
-    """Subclass it as in PyTorch: pass the defaults to `__init__`, and write `step`.
+    """The base class of optimizers. A subclass gives `__init__` its defaults, and defines `step`.
 
-    A group may also have OneFlow's keys `clip_grad_max_norm` and `clip_grad_norm_type`, which
-    `clip_grad`, `GradScaler.step` and `nn.Graph` honour.
+    A parameter group may also have OneFlow's keys `clip_grad_max_norm` and `clip_grad_norm_type`,
+    which `clip_grad`, `GradScaler.step` and `nn.Graph` honour.
     """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor | set):
             got = type(params).__name__
-            raise TypeError(f"params must be an ordered iterable of tensors or dicts, got a {got}")
+            wanted = "an ordered iterable of tensors or dicts"
+            raise TypeError(f"params must be {wanted}, got a {got}: put the tensors in a list")
         self.defaults = defaults
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
         self.param_groups = []
-        groups: list[Any] = list(params)
-        require(groups, "optimizer got an empty parameter list")
+        groups: list[Any] = as_list(params)
+        require(
+            groups,
+            "optimizer got an empty parameter list. A model must keep its layers in attributes or "
+            "in nn.ModuleList, not in a plain list, and parameters() can be iterated only once",
+        )
         for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
             self.add_param_group(group)
 
     @property
     def param_groups(self) -> list[Group]:
-        """Every `step` reads these, which is how a graph finds the optimizers that it runs."""
+        """The parameter groups: dicts that each hold "params" and settings such as "lr"."""
+        # Every `step` reads this property, which is how a trace finds the optimizers that it runs.
         if tracer := thread.modes.tracer:
             tracer.watch(self)
         return vars(self)["param_groups"]
@@ -62,18 +68,24 @@ class Optimizer(OptimizerBase):
         vars(self)["param_groups"] = groups
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add {"params": ..., and any settings that differ from the defaults}."""
+        """Add a group: a dict with "params", and any settings that differ from the defaults."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a param group must be a dict, got {type(param_group).__name__}")
+        if "params" not in param_group:
+            raise KeyError(f"a param group needs the key 'params', got only {list(param_group)}")
         given = param_group["params"]
         if isinstance(given, set):
             raise TypeError("the parameters of a group must be in order, got a set")
         names: dict[Tensor, str | None] = {}
-        for item in [given] if isinstance(given, Tensor) else given:
+        for item in as_list(given):
             name, p = item if isinstance(item, tuple) else (None, item)
             if not isinstance(p, Tensor):
-                raise TypeError(f"an optimizer can only optimize tensors, got {type_name(p)}")
-            require(p.is_leaf, "can't optimize a non-leaf Tensor")
+                raise not_a_parameter(type(self).__name__, p)
+            require(
+                p.is_leaf,
+                "can't optimize a non-leaf Tensor, which an op such as .to() computed from "
+                "another: make a leaf with .detach().requires_grad_()",
+            )
             if p in names:
                 warnings.warn(
                     "a param group lists a parameter twice; it updates once", stacklevel=3
@@ -94,17 +106,23 @@ class Optimizer(OptimizerBase):
         raise NotImplementedError(f"{type(self).__name__} does not define step()")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, or fill them with zeros."""
+        """Set each parameter's gradient to None or, with `set_to_none=False`, to zeros."""
         for p in self._parameters():
             if p._grad is not None:
                 p.grad = None if set_to_none else p._grad.detach().zero_()
 
     def clip_grad(self) -> None:
-        """Clip the groups that have `clip_grad_max_norm`: those with equal settings as one."""
+        """Clip the gradients of the groups that have `clip_grad_max_norm`.
+
+        Groups with equal clipping settings are clipped together, by their joint norm.
+        """
         self._scale_gradients(self._gradient_factors(None, False)[0])
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's layout, with numbers for parameters. The tensors are the live ones."""
+        """Return the state and the groups in PyTorch's layout, where indices stand for parameters.
+
+        The state tensors are not copied, so later steps change them.
+        """
         numbers = {p: number for number, p in enumerate(self._parameters())}
         return {
             "state": {numbers.get(key, key): copy.copy(value) for key, value in self.state.items()},
@@ -115,10 +133,13 @@ class Optimizer(OptimizerBase):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take the settings and a copy of the state, into existing tensors where there are any."""
+        """Restore what `state_dict` returned. Values are copied, into existing tensors if any."""
+        if "param_groups" not in state_dict:
+            raise KeyError("load_state_dict: no 'param_groups'; pass an optimizer's state_dict()")
         groups = state_dict["param_groups"]
         ours, theirs = ([len(g["params"]) for g in each] for each in (self.param_groups, groups))
-        require(ours == theirs, f"load_state_dict: expected groups of sizes {ours}, got {theirs}")
+        sizes = f"groups of sizes {ours}, but the state dict has {theirs}"
+        require(ours == theirs, f"load_state_dict: the optimizer has {sizes}")
         parameters = dict(zip((n for group in groups for n in group["params"]), self._parameters()))
         loaded = {parameters.get(key, key): value for key, value in state_dict["state"].items()}
         for number, p in parameters.items():
@@ -145,15 +166,15 @@ class Optimizer(OptimizerBase):
         return [p for group in self.param_groups for p in group["params"]]
 
     def _check_state(self, number: int, p: Tensor, state: dict[str, Any]) -> None:
-        """Raise if this saved state cannot be the parameter's. Only a subclass can know."""
+        """A subclass raises here if the saved state does not fit the parameter."""
 
     def _create_state(self) -> None:
-        """Make the state that the next step needs, if the subclass can do so ahead of it."""
+        """A subclass creates the next step's state here, if it can do so before stepping."""
 
     def _scaled_step(
         self, inverse_scale: Tensor | None, skip_non_finite: bool, found: Tensor | None = None
     ) -> Tensor | None:
-        """Unscale, clip and update: what graphs and GradScaler call instead of `step`.
+        """Unscale the gradients, clip them and update. Graphs and GradScaler call this for `step`.
 
         With `skip_non_finite`, nothing is updated if a gradient is not finite or `found` is already
         true, and the result is a 0-d bool tensor that says so.
@@ -163,15 +184,19 @@ class Optimizer(OptimizerBase):
             self._scale_gradients(factors)
         if found is not None and thread.modes.tracer:
             self._step_and_undo_if(found)
-        elif not found:  # waits for the device, so that Python state is left alone too
+        elif not found:  # this waits for the device, but a skip then spares Python state too
             self.step()
         return found
 
     def _gradient_factors(
         self, inverse_scale: Tensor | None, check: bool, found: Tensor | None = None
     ) -> tuple[list[Tensor | None], Tensor | None]:
-        """The factor for each group's gradients, and with `check` whether any is not finite."""
-        # Compared and not hashed, so that in a graph the limits stay live.
+        """Return the factor that unscales and clips each group's gradients, and a flag.
+
+        With `check`, the flag is a bool tensor that says whether any gradient is not finite.
+        """
+        # Groups with equal settings share a leader, the first such group. The settings are
+        # compared and not hashed, so that in a graph the limits stay live numbers.
         settings = [_clip_settings(group) for group in self.param_groups]
         leaders = [settings.index(setting) for setting in settings]
         factors = dict.fromkeys(leaders, inverse_scale)
@@ -194,7 +219,7 @@ class Optimizer(OptimizerBase):
                 scale_all_(gradients([group]), factor)
 
     def _step_and_undo_if(self, found: Tensor) -> None:
-        """A graph cannot branch: it steps in any case, and then picks the old values or the new."""
+        """A graph cannot branch, so always step, and then restore the old values if `found`."""
         self._create_state()
         with switched(grad_enabled=False):
             stepping = [p for p in self._parameters() if p._grad is not None]
@@ -208,12 +233,28 @@ class Optimizer(OptimizerBase):
                     x.copy_(where(found.to(x.device), before[key], x))
 
     def _changing(self, parameters: list[Tensor]) -> dict[Any, Tensor]:
-        """The parameters and their state tensors, under keys that survive a rebinding."""
+        """The parameters and their state tensors, under keys that hold if `step` replaces one."""
         tensors: dict[Any, Tensor] = {p: p for p in parameters}
         for p in parameters:
             state = self.state.get(p, {})
             tensors |= {(p, name): x for name, x in state.items() if isinstance(x, Tensor)}
         return tensors
+
+
+def as_list(given: Any) -> list[Any]:
+    """The items of an iterable. A tensor, or anything that cannot be iterated, is one item."""
+    is_many = isinstance(given, Iterable) and not isinstance(given, Tensor)
+    return list(given) if is_many else [given]
+
+
+def not_a_parameter(name: str, given: object) -> TypeError:
+    """The error for something other than a tensor among the parameters."""
+    advice = "pass model.parameters()"
+    if isinstance(given, ModuleBase):
+        advice = "pass the model's .parameters(), not the module itself"
+    elif isinstance(given, Iterator | list):
+        advice = "join several lists of parameters, as in [*a.parameters(), *b.parameters()]"
+    return TypeError(f"{name}: the parameters must be tensors, got {type_name(given)}; {advice}")
 
 
 def gradients(groups: Iterable[Group]) -> list[Tensor]:
@@ -226,13 +267,13 @@ def not_finite(norm: Tensor, found: Tensor | None = None) -> Tensor:
 
 
 def _clip_settings(group: Group) -> tuple[float | None, float]:
-    """A group that does not clip gets the largest element as its norm, which cannot overflow."""
+    """A group's (limit, norm order). Without a limit it is the max norm, which cannot overflow."""
     limit = group.get("clip_grad_max_norm")
     return (None, math.inf) if limit is None else (limit, group.get("clip_grad_norm_type", 2.0))
 
 
 def _restored(saved: Any, current: Any, owner: Any, name: object = None) -> Any:
-    """A copy of some saved state, on its parameter's device and in its dtype."""
+    """Copy saved state to the device and dtype of `owner`, its parameter. Reuses `current`."""
     restore = functools.partial(_restored, owner=owner)
     if isinstance(saved, dict):
         known = current if isinstance(current, dict) else {}

@@ -13,7 +13,17 @@ __all__ = ["SGD"]
 
 
 class SGD(FusedOptimizer):
-    """SGD, with momentum if asked. It is always fused, so `foreach` and `fused` have no effect."""
+    """Stochastic gradient descent, with optional momentum and weight decay.
+
+    One fused op always updates a whole group, so `foreach` and `fused` have no effect.
+
+    >>> w = flow.tensor([1.0, 2.0], requires_grad=True)
+    >>> optimizer = flow.optim.SGD([w], lr=0.25)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w.tolist()
+    [0.5, 1.0]
+    """
 
     _op = SgdUpdate
 
@@ -34,7 +44,7 @@ class SGD(FusedOptimizer):
         check_settings("SGD", differentiable, lr=lr, momentum=momentum, weight_decay=weight_decay)
         require(
             not nesterov or (momentum > 0 and dampening == 0),
-            f"SGD: nesterov needs a momentum and no dampening, got {momentum} and {dampening}",
+            f"SGD: nesterov needs a momentum and no dampening, got {momentum=} and {dampening=}",
         )
         defaults = {
             "lr": lr,

@@ -19,18 +19,18 @@ __all__ = [
     "get_swa_multi_avg_fn", "update_bn",
 ]  # fmt: skip
 
-# Both take the averages, the current values, and how many have been averaged so far.
+# Both kinds of function take the average, the current value, and the number of updates so far.
 Average: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 AverageInPlace: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], None]
 
 
 def get_swa_avg_fn() -> Average:
-    """The plain mean of all the values so far."""
+    """Return an `avg_fn` that keeps the plain mean of all the values so far."""
     return lambda average, current, count: average + (current - average) / (count + 1)
 
 
 def get_ema_avg_fn(decay: float = 0.999) -> Average:
-    """An exponential moving average, which keeps `decay` of itself at each update."""
+    """Return an `avg_fn` for an exponential moving average, with weight `decay` on the past."""
     require(0 <= decay <= 1, f"decay must be in [0, 1], got {decay}")
     return lambda average, current, count: average + (current - average) * (1 - decay)
 
@@ -45,19 +45,20 @@ def _in_place(average: Average) -> AverageInPlace:
 
 
 def get_swa_multi_avg_fn() -> AverageInPlace:
-    """`get_swa_avg_fn`, for `multi_avg_fn=`."""
+    """Return a `multi_avg_fn` that does what `get_swa_avg_fn` does, in place on lists."""
     return _in_place(get_swa_avg_fn())
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999) -> AverageInPlace:
-    """`get_ema_avg_fn`, for `multi_avg_fn=`."""
+    """Return a `multi_avg_fn` that does what `get_ema_avg_fn` does, in place on lists."""
     return _in_place(get_ema_avg_fn(decay))
 
 
 class AveragedModel(Module):
-    """A copy of a model, in `module`, whose weights are an average: by default the plain mean.
+    """Holds a copy of a model, as `module`, whose weights are a running average of the model's.
 
-    Buffers are averaged with `use_buffers`, and otherwise copied at each update.
+    The default is the plain mean. Buffers are averaged with `use_buffers`, and otherwise copied at
+    each update.
     """
 
     n_averaged: Tensor
@@ -81,7 +82,7 @@ class AveragedModel(Module):
 
     @no_grad()
     def update_parameters(self, model: Module) -> None:
-        """Take the model's present weights into the average."""
+        """Add the model's current weights to the average."""
         weights: list[Any] = list(zip(self.module.parameters(), model.parameters(), strict=True))
         buffers = list(zip(self.module.buffers(), model.buffers(), strict=True))
         averaged, copied = (weights + buffers, []) if self.use_buffers else (weights, buffers)
@@ -101,7 +102,10 @@ class AveragedModel(Module):
 def update_bn(
     loader: Iterable[Any], model: Module, device: devices.DeviceLike | None = None
 ) -> None:
-    """Measure the batch norms' statistics anew, over the batches or their first items."""
+    """Recompute the running statistics of the model's batch norms, in one pass over `loader`.
+
+    If a batch is a list or a tuple, its first item is the model's input.
+    """
     momenta = {layer: layer.momentum for layer in model.modules() if isinstance(layer, _BatchNorm)}
     was_training = model.training
     try:

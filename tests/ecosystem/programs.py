@@ -48,7 +48,7 @@ def program(function):
 
 def compiled(function):
     """PyTorch's eager results are the reference, which spares its compiler's minutes."""
-    return torch.compile(function) if IS_MINIFLOW else function
+    return torch.compile(function, fullgraph=True, dynamic=False) if IS_MINIFLOW else function
 
 
 def normal(name, *shape):

@@ -1,11 +1,14 @@
 """What shares a kernel in a graph, what backward keeps, and that the numbers stay eager mode's."""
 
+from unittest import mock
+
 import pytest
 from graphs import Training, op_names, program_of
 from harness import assert_close, dtype_name, to_numpy
 
 import miniflow as flow
 from miniflow import nn
+from miniflow.lazy.passes import copies
 
 F = nn.functional
 ROWS, ROW, HEADS, TABLE = (6, 8, 32), (32,), (2, 9, 3, 16), (9, 1, 8)
@@ -258,3 +261,18 @@ def test_released_switches_still_turn_their_work_off(name):
     model = Mlp()
     graphs = [trained(model, flow.randn(64, 16), disabled)[0] for disabled in ([], [name])]
     assert name == "narrow_norm" or len(op_names(graphs[1])) > len(op_names(graphs[0]))
+
+
+def test_dropping_a_gradients_copy_does_not_infer_the_whole_update_again():
+    a, b = nn.Linear(16, 16), nn.Linear(16, 16)
+    optimizer = flow.optim.SGD([*a.parameters(), *b.parameters()])
+
+    def step(x):
+        (a(x) * b(x)).sum().backward()  # the layers share a product, so their gradients are slices
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with mock.patch.object(copies, "Call", wraps=copies.Call) as inference:
+        nn.Graph.trace(step)(flow.randn(8, 16))
+    inferred = {call.args[0].name for call in inference.call_args_list}
+    assert "mul_grad" in inferred and "sgd_update" not in inferred

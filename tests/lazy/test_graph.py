@@ -1,10 +1,11 @@
 """nn.Graph trains as eager mode does, and nothing that changes is frozen."""
 
-import collections
 import copy
 import dataclasses
 import gc
 import math
+import subprocess
+import sys
 
 import pytest
 from graphs import Training, eager_step, op_names, program_of, trace_count
@@ -120,8 +121,17 @@ def test_loaded_weights_and_module_changes_are_seen(device, capsys):
         assert reason in capsys.readouterr().out or reason == "middle.2.p changed"
 
 
+@pytest.mark.filterwarnings("ignore:Times is traced again")
 def test_python_arguments_are_told_apart_and_the_cache_is_bounded():
-    graph, x = nn.Graph.trace(lambda x, n: x * n), flow.tensor([3])
+    class Times(nn.Graph):
+        @nn.Graph.with_dynamic_input_shape(size=8)
+        def __init__(self):
+            super().__init__()
+
+        def build(self, x, n):
+            return x * n
+
+    graph, x = Times(), flow.tensor([3])
     for n in (1, 1.0, True, 0.0, -0.0, *range(20)):
         result, expected = graph(x, n), x * n
         assert result.dtype is expected.dtype
@@ -231,10 +241,9 @@ def test_reading_a_value_names_the_line_and_changes_nothing(read):
 
 
 def test_a_leaked_tensor_says_what_it_is():
-    leaked = collections.deque()
-    nn.Graph.trace(lambda x: leaked.append(x + 1))(flow.ones(1))
+    closure = nn.Graph.trace(lambda x: lambda: x + 1)(flow.ones(1))
     with pytest.raises(flow.TracingError, match="while a graph was traced"):
-        leaked[0] + 1
+        closure()
 
 
 def test_constants_may_be_read_and_may_come_from_the_host(device):
@@ -388,3 +397,13 @@ def test_an_eager_loop_pasted_into_build_is_refused(call, message):
     weight.sum().backward()
     optimizer.step()
     assert weight.item() == 0.5
+
+
+def test_a_graph_that_outlives_the_modules_ends_quietly():
+    script = """
+import os, sys, miniflow as flow
+os.graph = flow.nn.Graph.trace(lambda x: x + 1)  # os is cleared after miniflow's modules
+sys.kept = list(sys.modules.values())
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

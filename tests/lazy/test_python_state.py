@@ -243,8 +243,9 @@ TRACES = {
 }
 
 
+@pytest.mark.parametrize("dynamic", [False, None])
 @pytest.mark.parametrize("story", TRACES)
-def test_as_in_eager_mode(story, device, monkeypatch):
+def test_as_in_eager_mode(story, dynamic, device, monkeypatch):
     traces, compile_once = [], LazyFunction._compile
     monkeypatch.setattr(LazyFunction, "_compile", lambda *a: traces.append(1) or compile_once(*a))
 
@@ -252,30 +253,39 @@ def test_as_in_eager_mode(story, device, monkeypatch):
         flow.manual_seed(0)
         return tree_leaves(story(wrap, lambda: flow.randn(2, device=device)))
 
-    for actual, expected in zip(run(flow.compile), run(lambda function: function), strict=True):
+    lazy, eager = run(flow.compile(dynamic=dynamic, fullgraph=True)), run(lambda function: function)
+    for actual, expected in zip(lazy, eager, strict=True):
         if isinstance(expected, flow.Tensor):
             assert_close(actual, to_numpy(expected), roundings=10)
         else:
             assert actual == expected
-    assert len(traces) == TRACES[story]
+    assert dynamic is None or len(traces) == TRACES[story]
 
 
-def test_a_tally_that_is_never_read_does_not_cause_tracing():
-    log, count, counts = [], 0, {"traces": 0}
+def test_counts_go_on_as_in_eager_mode():
+    count, counts = 0, {"calls": 0}
 
     def forward(self, x):
         nonlocal count
-        log.append(len(x))
         count += 1
-        counts["traces"] += 1
+        counts["calls"] += 1
         self.calls += 1
+        self.again = self.again + 1
         return x
 
-    step = flow.compile(module(forward, calls=0))
-    with pytest.warns(UserWarning, match="Made.calls changed while"):
-        for size in (1, 2, 1, 2, 2):
-            step(flow.ones(size))
-    assert (log, count, counts["traces"], step.calls) == ([1, 2], 2, 2, 2)
+    step = flow.compile(module(forward, calls=0, again=0))
+    for size in (1, 2, 1, 2, 2):
+        step(flow.ones(size))
+    assert count == counts["calls"] == step.calls == step.again == 5
+
+
+def test_a_log_that_is_never_read_is_like_print():
+    log, read = [], []
+    logging = flow.compile(lambda x: log.append(len(x)) or x)
+    reading = flow.compile(lambda x: read.append(len(x)) or x * len(read))
+    with pytest.warns(UserWarning, match="appends to log only while it is traced"):
+        found = [(logging(flow.ones(1)).item(), reading(flow.ones(1)).item()) for _ in range(3)]
+    assert (log, read, found) == ([1], [1, 1, 1], [(1, 1), (1, 2), (1, 3)])
 
 
 def test_a_function_made_a_graph_sees_its_variables():
@@ -288,7 +298,7 @@ def test_a_function_made_a_graph_sees_its_variables():
 def test_a_changed_list_with_two_names_is_refused():
     cache = []
     with pytest.raises(flow.TracingError, match="one way only"):
-        flow.compile(lambda given: given.insert(0, 1) or len(cache))(cache)
+        flow.compile(lambda given: given.insert(0, 1) or len(cache), fullgraph=True)(cache)
     assert not cache
 
 

@@ -87,3 +87,16 @@ def test_a_training_step_reads_its_rate_on_both():
             run(ids)
     for ours, expected in zip(twin.parameters(), model.parameters()):
         assert_same(ours, expected)
+
+
+@pytest.mark.parametrize("make_cap", [float, flow.tensor])
+def test_a_formula_takes_numbers_from_the_host(make_cap):
+    def plain(x, cap):
+        return cap * flow.tanh(x / cap)
+
+    fused, cap = flow.extension.formula(plain), make_cap(2.0)
+    x = flow.linspace(-3, 3, 7).cuda()
+    assert_same(fused(x, cap), plain(x, cap))
+    assert_same(nn.Graph.trace(fused)(x, cap), plain(x, cap))
+    with pytest.raises(flow.ArgumentError, match="one device"):
+        fused(x, flow.ones(7))

@@ -208,7 +208,10 @@ def miniflow_run(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("start", [["code/program.py", "spawn"], ["-m", "program", "forkserver"]])
+SERVER = "spawn" if sys.platform == "win32" else "forkserver"
+
+
+@pytest.mark.parametrize("start", [["code/program.py", "spawn"], ["-m", "program", SERVER]])
 def test_run_starts_a_program_as_python_does_and_reaches_its_workers(start, tmp_path):
     (folder := tmp_path / "code").mkdir()
     (folder / "program.py").write_text(PROGRAM)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -38,6 +39,19 @@ def test_reading_tokens_in_bursts_changes_none(device, monkeypatch):
     assert model.generate(PROMPTS, 45, seed=0) == expected
 
 
+def test_threads_generate_with_a_model_in_training_mode():
+    model = tiny_model("gpt2", "cpu").train()
+    for module in model.modules():
+        if isinstance(module, flow.nn.Dropout):
+            module.p = 0.5
+    expected = model.generate(PROMPTS, 12, temperature=0)
+    with ThreadPoolExecutor(3) as pool:
+        options = [{"temperature": 0, "use_cache": i % 2 == 0} for i in range(6)]
+        found = list(pool.map(lambda each: model.generate(PROMPTS, 12, **each), options))
+    assert found == [expected] * 6 and all(module.training for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore:.*appends to traced")
 def test_one_graph_serves_every_token_and_the_next_call(device):
     model, traced = tiny_model("llama", device), []
     model.norm.register_forward_hook(lambda module, inputs, y: traced.append(y.shape[1]))

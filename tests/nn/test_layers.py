@@ -1,4 +1,4 @@
-"""What the op table cannot say about the layers: state, masks, initial values and errors."""
+"""The layers' state, masks, initial values and errors, which the op table does not cover."""
 
 import copy
 import math
@@ -112,7 +112,7 @@ def test_attention_follows_its_definition_fused_or_not(device, batch_first):
     packed = to_numpy(F.linear(x, layer.in_proj_weight, layer.in_proj_bias))
     q, k, v = packed.reshape(3, 5, 3, 2, 8).transpose(2, 0, 3, 1, 4)
     odds = np.exp(q @ k.mT / math.sqrt(8)) * np.tri(5) * ~to_numpy(blocked)[:, None, None]
-    weights = odds / np.maximum(odds.sum(-1, keepdims=True), 1e-30)  # the last sample sees nothing
+    weights = odds / np.maximum(odds.sum(-1, keepdims=True), 1e-30)  # sample 2 has no visible key
     expected = (weights @ v).swapaxes(1, 2).reshape(3, 5, 16) @ to_numpy(layer.out_proj.weight).T
 
     x = x if batch_first else x.transpose(0, 1)
@@ -206,11 +206,54 @@ def ones(*shape):
         (lambda: F.mse_loss(ones(2), ones(2), reduction="all"), "reduction must be"),
         (lambda: F.binary_cross_entropy_with_logits(ones(2, 1), ones(2)), "input's shape"),
         (lambda: F.glu(ones(3)), "even"),
+        (lambda: nn.Conv2d(3, 4, 3)(ones(5, 5)), r"must be \(batch, channels, height, width\)"),
+        (lambda: nn.Conv2d(3, 4, 3)(ones(1, 3, 5, 5).byte()), "input is miniflow.uint8"),
+        (lambda: nn.GroupNorm(2, 4)(ones(2, 6)), r"6 channels in dim 1, .* shape \(4,\)"),
+        (lambda: nn.MultiheadAttention(4, 2)(*[ones(2, 3, 5)] * 3), r"\(length, batch, width\)"),
+        (lambda: F.cross_entropy(ones(2, 3), ones(2)), r"target is float32\[2\]: call .long"),
+        (lambda: F.cross_entropy(ones(2, 5, 7), ones(2, 5).long()), "classes go in dim 1"),
+        (lambda: F.cross_entropy(ones(2).long(), ones(2, 3)), "comes before the target"),
+        (lambda: F.interpolate(ones(1, 4, 4), 8, mode="bilinear"), "2 non-empty spatial dims"),
+        (lambda: nn.init.xavier_uniform_(ones(3)), "fill a bias with"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(flow.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nn.ReLU(ones(2)), r"nn.ReLU\(\)\(x\)"),
+        (lambda: nn.Softmax(ones(2)), r"nn.Softmax\(\)\(x\)"),
+        (lambda: nn.Sigmoid(ones(2)), r"nn.Sigmoid\(\)\(x\)"),
+        (lambda: nn.Dropout(ones(2)), r"nn.Dropout\(\)\(x\)"),
+        (lambda: nn.ModuleList(nn.ReLU()), "put it in a list"),
+        (lambda: nn.init.zeros_(nn.Linear(1, 1)), "such as layer.weight"),
+        (lambda: nn.init.xavier_uniform_(nn.Linear(1, 1)), "such as layer.weight"),
+        (lambda: nn.Flatten(ones(2, 2)), r"nn.Flatten\(\)\(x\)"),
+        (lambda: nn.MSELoss(ones(2), ones(2)), r"nn.MSELoss\(\)\(input, target\)"),
+        (lambda: nn.CrossEntropyLoss(ones(2, 3), ones(2).long()), "make the layer first"),
+        (lambda: nn.Linear(8, 8 / 2), "divide with //"),
+        (lambda: nn.Sequential([nn.ReLU()]), r"nn.Sequential\(\*layers\)"),
+        (lambda: nn.Sequential(nn.ReLU), "the class ReLU: make an instance"),
+        (lambda: nn.Sequential(F.relu), "a function: use its layer"),
+        (lambda: setattr(nn.Linear(1, 1), "bias", ones(1)), "wrap it in nn.Parameter"),
+        (lambda: nn.Parameter([1.0]), "convert it with miniflow.tensor"),
+        (lambda: nn.Linear(1, 1).load_state_dict("model.pt"), r"miniflow.load\(path\)"),
+        (lambda: F.cross_entropy(ones(2, 3), [0, 1]), "must be tensors, got Tensor and list"),
+        (lambda: nn.utils.clip_grad_norm_(nn.Linear(1, 1), 1.0), r"\.parameters\(\)"),
+    ],
+)
+def test_a_common_mistake_gets_advice(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+def test_calling_a_module_list_suggests_a_loop():
+    with pytest.raises(NotImplementedError, match="call its modules in a loop"):
+        nn.ModuleList([nn.ReLU()])(ones(1))
 
 
 def test_choosing_an_attention_backend_changes_nothing():

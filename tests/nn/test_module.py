@@ -172,6 +172,21 @@ def test_bad_members_are_refused():
         nn.Module()()
 
 
+def test_a_missing_attribute_names_its_cause():
+    class Careless(nn.Module):
+        def __init__(self):
+            pass
+
+    class Broken(nn.Module):
+        width = property(lambda self: self.misspelled)
+
+    for use in (lambda m: m(), lambda m: m.state_dict(), lambda m: setattr(m, "a", nn.ReLU())):
+        with pytest.raises(AttributeError, match=r"Careless.__init__ must call super\(\)"):
+            use(Careless())
+    with pytest.raises(AttributeError, match="the property of that name raised"):
+        _ = Broken().width
+
+
 def test_apply_visits_children_first_and_train_reaches_all():
     model, seen = nn.Sequential(Tied()), []
     model.eval().apply(lambda module: seen.append((type(module), module.training)))
@@ -209,8 +224,9 @@ def test_loading_with_assign_takes_the_tensors():
         (lambda values: values.pop("head.weight"), 'Missing key.*"head.weight"'),
         (lambda values: values.update({"head.bias": flow.ones(5)}), 'Unexpected.*"head.bias"'),
         (lambda values: values.update({"tail.x": flow.ones(5)}), 'Unexpected.*"tail.x"'),
+        (lambda values: values.update(model={}), "pass only the model's entry.*strict=False"),
         (lambda values: values.update(cache=flow.ones(2)), 'Unexpected.*"cache"'),
-        (lambda values: values.update({"head.weight": flow.ones(3)}), r"\(5, 3\), got \(3,\)"),
+        (lambda values: values.update({"head.weight": flow.ones(3)}), r"\(5, 3\), .* has \(3,\)"),
         (lambda values: values.update({"head.weight": "text"}), "head.weight must be a tensor"),
     ],
 )

@@ -142,6 +142,7 @@ def test_bad_arguments():
         (lambda: optim.Adam([a], betas=(0.9, 1)), "betas"),
         (lambda: optim.AdamW([a], differentiable=True), "not supported"),
         (lambda: optim.Muon([flow.ones(3)]), "2D"),
+        (lambda: optim.lr_scheduler.CosineAnnealingLR(optim.SGD([a]), 0).step(), "T_max must"),
         (lambda: optim.SGD([a]).load_state_dict(optim.SGD([a, b]).state_dict()), "sizes"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -154,6 +155,30 @@ def test_bad_arguments():
     train([a], trained, 1)
     with pytest.raises(ValueError, match=r"must be shaped \(2, 5\), got \(4, 3\)"):
         optim.Adam([b]).load_state_dict(trained.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (optim.SGD, TypeError, r"SGD: .* got Linear; pass the model's \.parameters\(\)"),
+        (lambda m: optim.SGD(flow.nn.Sequential(m)), TypeError, "not the module itself"),
+        (lambda m: optim.AdamW([{"params": m}]), TypeError, "not the module itself"),
+        (lambda m: optim.SGD(m.parameters), TypeError, r"got method; pass model.parameters\(\)"),
+        (lambda m: optim.SGD([m.parameters()]), TypeError, "join several lists"),
+        (lambda m: optim.SGD([{"lr": 1}]), KeyError, "needs the key 'params'"),
+        (lambda m: optim.SGD(m.parameters(), lr="1e-3"), TypeError, "lr must be a number"),
+        (lambda m: optim.Adam(m.parameters(), 0.1, 0.9), TypeError, "betas must be a pair"),
+        (lambda m: optim.SGD([m.bias]).step(m.bias.sum()), TypeError, r"then step\(\)"),
+        (lambda m: optim.SGD([m.bias]).load_state_dict(m.state_dict()), KeyError, "optimizer's"),
+    ],
+)
+def test_a_common_mistake_gets_advice(mistake, kind, message):
+    with pytest.raises(kind, match=message):
+        mistake(flow.nn.Linear(2, 1))
+
+
+def test_a_parameter_list_can_be_optimized_although_it_is_a_module():
+    assert len(optim.SGD(flow.nn.ParameterList([flow.ones(1)])).param_groups[0]["params"]) == 1
 
 
 @pytest.mark.parametrize("limits", [(1.0, 1.0), (1.0, 2.0), (None, 2.0)])

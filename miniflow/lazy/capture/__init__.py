@@ -1,1 +1,1 @@
-"""Records the ops of one call as a program."""
+"""Records the ops of one call as a program. Start reading at tracer.py."""

@@ -1,29 +1,34 @@
-"""Works out, at compile time, the values that are the same in every replay."""
+"""Computes, at compile time, the values that are the same in every replay.
+
+A value is constant if it depends only on literals (tensors that never change) and plain numbers, as
+a causal mask does. Constant folding uses this, and so does traced code that calls `item()`.
+"""
 
 from __future__ import annotations
 
 from miniflow.core.live import Live
 from miniflow.core.modes import switched
 from miniflow.core.tensor import wrap
-from miniflow.lazy.ir import Boundary, Instruction, Ref, Value
+from miniflow.lazy.ir import Instruction, Ref, Value
 from miniflow.ops.creation import filled
 from miniflow.runtime.storage import Storage
 
 
 def may_be_constant(instruction: Instruction) -> bool:
-    """Whether its results are constants if its tensor operands are."""
+    """Whether the instruction's results are constant, provided that its tensor operands are."""
     is_live = any(isinstance(x, Live) for x in instruction.operands)
     writes_state = any(value.home for value in instruction.written.values())
-    looks_outside = isinstance(instruction.expr, Boundary) or instruction.expr.is_collective
-    return not (is_live or writes_state or looks_outside)
+    return not (is_live or writes_state or instruction.looks_outside)
 
 
 class Evaluator:
+    """Runs the instructions behind a constant value eagerly, and remembers their results."""
+
     def __init__(self) -> None:
         self._known: dict[Value, Storage] = {}
 
     def storage_of(self, value: Value) -> Storage | None:
-        """Memory that holds the value, or None if a replay could change it."""
+        """Compute a value and return its memory, or None if it could differ between replays."""
         pending = [value]
         while pending:
             wanted = pending[-1]
@@ -56,6 +61,6 @@ class Evaluator:
             for ref, y in zip(
                 instruction.outputs, results if isinstance(results, tuple) else [results]
             ):
-                if ref:  # a pass may have given it another layout
+                if ref:  # a pass may have given the output another layout than eager mode's
                     y = y if y._meta.same_layout(ref.meta) else filled(ref.meta, y)
                     self._known[ref.value] = y._storage

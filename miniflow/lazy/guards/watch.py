@@ -1,84 +1,134 @@
-"""Finds the Python state that a trace can see: modules, optimizers, variables, and what they hold.
+"""Finds the Python state that a trace depends on.
 
-A replay runs no Python, so it is right only while that state is as the trace found it, and it must
-repeat the assignments that the traced code made. Nothing is listed by hand: modules and optimizers
-report when they run, and the rest is found by following the names in the user's code.
+A replay runs no Python, so it is correct only while that state is as the trace found it. To *watch*
+a container is to remember its contents, for snapshot.py to compare before each replay.
+
+The search starts at the arguments, and at the globals and closure of each function that runs.
+Lists, dicts and classes are watched whole. Of any other object, only the attributes that the code
+uses are watched: otherwise a trainer's step count would prevent every replay. spies.py reports the
+calls and the uses of attributes, through the `on_...` methods below.
 """
 
 from __future__ import annotations
 
-import argparse
 import collections
+import contextlib
 import functools
+import logging
+import os
 import sys
-import warnings
-from collections.abc import Container, Iterable
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
-from miniflow.base.errors import TracingError
-from miniflow.core.live import Live
-from miniflow.core.protocols import ModuleBase, OptimizerBase, SchedulerBase
-from miniflow.core.pytree import tree_leaves
+from miniflow.base.errors import ReplayError, TracingError
+from miniflow.core.modes import switched
+from miniflow.core.protocols import ModuleBase, OptimizerBase
 from miniflow.core.tensor import Tensor
-from miniflow.lazy.capture.tracer import Tracer, is_traced
-from miniflow.lazy.guards.names import names_in
-from miniflow.lazy.guards.opaque import Opaque, as_opaque, global_streams
-from miniflow.lazy.guards.slots import LONGEST_WATCHED, Watched, items
+from miniflow.lazy.guards import code as python
+from miniflow.lazy.guards import opaque
+from miniflow.lazy.guards.slots import ABSENT, LONGEST_WATCHED, Fact, Watched, items, slot_names
+from miniflow.lazy.guards.spies import spy_on
 
-# Not followed. Under mock_torch, "torch" is miniflow.
-# einx leads to sympy, whose state takes longer to check than a step takes to run.
-_LIBRARIES = {"miniflow", "torch", "numpy", "sympy", "mpmath", *sys.stdlib_module_names}
-_PROTOCOLS = (
-    "call", "contains", "enter", "get", "getattr", "getitem", "iter", "len", "next", "set",
-    "setattr", "setitem",
-)  # fmt: skip
-_CALLED_WITHOUT_A_NAME = ("forward", "build", *(f"__{name}__" for name in _PROTOCOLS))
-
-
-class Assignment(NamedTuple):
-    """`container[key] = value`, to repeat after each replay."""
-
-    container: Any
-    key: Any
-    value: Any  # traced tensors, Lives and plain values, perhaps nested
+_PLAIN = {int, float, bool, str, bytes, type(None)}
+_MOST_CACHED_SETTINGS = 4  # a larger `functools.cache` is assumed to memoize a pure function
+# The parts of the engine whose objects users set up and change.
+_WITH_STATE = tuple(f"miniflow.{x}" for x in ("nn", "optim", "amp", "utils", "distributions"))
+_READ_ALL_ATTRIBUTES = ("__dict__", "__getstate__", "__reduce__")
 
 
 class Watch:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, on_optimizer: Callable[[Any], None] = lambda optimizer: None) -> None:
         self.seen: dict[int, Watched] = {}  # by the container's id
-        self._tracer = tracer
-        self._names: set[str] = set(_CALLED_WITHOUT_A_NAME)  # all that the user's code mentions
-        self._unnamed: dict[str, list[Watched]] = {}  # the holders of each other attribute
-        self._tallied: set[str] = set()
-        self._read: set[str] = set()
-        self._classes: set[type] = set()
-        self._functions: set[FunctionType] = set()
+        self.opaque = opaque.global_streams()
+        self.refusal: TracingError | None = None  # kept here, since traced code may catch it
+        self._on_optimizer, self._iterators = on_optimizer, list[str]()
+        self.unwatchable: list[str] = []
+        self.facts: list[Fact] = []  # state that is in no container, such as an object's class
+        self.logs: list[str] = []
+        self._is_importing = False
+        self._thread = threading.get_ident()
+        self._met: dict[int, Any] = {}
         self._waiting: collections.deque[tuple[Any, str]] = collections.deque()
-        self._optimizers: set[int] = set()
-        self._opaque: dict[int | None, Opaque] = {None: global_streams()}  # the others by id
+        self._attributes: dict[int, list[Watched]] = {}  # by the id of the object that has them
+        self.ran: dict[tuple[int, int], CodeType] = {}  # by the ids of the code and its globals
+        self._yet_to_run: dict[tuple[int, int], list[FunctionType]] = {}
+        self._made_inside: set[int] = set()  # the code of functions that this call defines
 
-    def container(self, container: Any, name: str, only: set[str] | None = None) -> Watched:
-        """Watch one container, and nothing inside it."""
+    def on_call(self, frame: FrameType) -> None:
+        """When a function first runs, watch the globals that it names, its defaults and closure."""
+        namespace = frame.f_globals
+        module = namespace.get("__name__")
+        if not (python.is_followed(module) or (module == "os" and python.acts_for_the_user(frame))):
+            return
+        code = frame.f_code
+        if (key := (id(code), id(namespace))) in self.ran:
+            return
+        self.ran[key] = code
+        self._made_inside.update(id(x) for x in code.co_consts if isinstance(x, CodeType))
+        names = python.global_names(code)
+        self._use(self._namespace(namespace, str(module)), namespace if names is None else names)
+        for imported in python.modules_named(code, namespace):
+            self.add(imported, imported.__name__)
+        functions = self._yet_to_run.pop(key, [])
+        has_closure = set(code.co_freevars) - {"__class__"}
+        if has_closure and not functions and id(code) not in self._made_inside:
+            functions = python.functions_of(code)
+        for function in functions:
+            self._add_variables(function)
+
+    def on_builtin_call(self, frame: FrameType, name: str) -> None:
+        if name == "next" and self._iterators and python.is_followed(python.module_of(frame)):
+            # Fail before the iterator advances, because that could not be undone.
+            self.refusal = ReplayError(f"it advances {self._iterators[0]}, an iterator")
+            raise self.refusal
+        if name in python.READS_THE_WORLD and python.acts_for_the_user(frame):
+            self.unwatchable.append(f"what {name}() gives in {frame.f_code.co_qualname}")
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Pause the trace for a first import. A module's code runs once, and its effects stay."""
+        self._is_importing = True
+        found = {watched: items(watched.container) for watched in self.seen.values()}
+        with switched(tracer=None):
+            yield
+        for watched, old in found.items():
+            now = items(watched.container)
+            watched.before |= {key: x for key, x in now.items() if x is not old.get(key, ABSENT)}
+        self._is_importing = False
+
+    def on_import(self, module: Any) -> None:
+        self.add(module, getattr(module, "__name__", ""))
+
+    def on_attribute(self, thing: Any, name: str, is_write: bool) -> None:
+        is_ours = threading.get_ident() == self._thread
+        # The search itself or an import is using the attribute, not the traced code.
+        if is_ours and (self._waiting or self._is_importing):
+            return
+        for watched in self._attributes.get(id(thing), ()):
+            if not is_ours:
+                watched.assigned_by_others.update([name] * is_write)
+            elif name not in _READ_ALL_ATTRIBUTES:
+                self._use(watched, [name])
+            elif issubclass(type(thing), ModuleBase) and _engine_is_asking():
+                self._use(watched, type(thing)._member_tables)
+            else:
+                self._use_all(watched)
+
+    def container(self, container: Any, name: str, only: set[Any] | None = None) -> Watched:
+        """Watch one container, without searching the objects inside it."""
         if id(container) not in self.seen:
             self.seen[id(container)] = Watched(container, name, items(container), only)
         return self.seen[id(container)]
 
-    def add_whole(self, thing: Any, name: str) -> None:
-        """Watch all of an object's attributes."""
-        known = self.seen.get(id(vars(thing)))
-        if not known or known.only is not None:
-            watched = self.container(vars(thing), name)
-            watched.only = None
-            tables = thing._member_tables if isinstance(thing, ModuleBase) else ()
-            self._add_items(watched, watched.before, tables)
-            self._add_class(thing.__class__)
-
     def add(self, thing: Any, name: str) -> None:
-        """Watch whatever can change in `thing`. What it leads to waits in a queue, not on the
-        stack: a library's functions name one another in chains too long for that."""
+        """Watch all that can change in `thing`. It uses a queue, as chains can be very long."""
+        if type(thing) in _PLAIN:
+            return
         self._waiting.append((thing, name))
-        if len(self._waiting) == 1:  # or the loop below is running already
+        if len(self._waiting) == 1:  # otherwise an outer call is already running the loop below
             try:
                 while self._waiting:
                     self._visit(*self._waiting[0])
@@ -86,217 +136,160 @@ class Watch:
             finally:
                 self._waiting.clear()
 
+    def has_met(self, thing: Any) -> bool:
+        """Whether the search has reached `thing`, which means that it is older than the trace."""
+        return id(thing) in self._met
+
+    def cached_functions(self) -> list[Any]:
+        return [x for x in self._met.values() if type(x) is opaque.CachedFunction]
+
+    def add_cached_results(self) -> None:
+        """After the trace, watch the results in each `functools.cache`: the next call uses them."""
+        for function in self.cached_functions():
+            if 0 < function.cache_info().currsize <= _MOST_CACHED_SETTINGS:
+                self.opaque.append(opaque.cached_results(function))
+            for result in opaque.contents(function) or ():
+                if not self.has_met(result):
+                    self.add(result, f"a result of {opaque.name_of(function)}")
+                    for watched in self._attributes.get(id(result), ()):
+                        self._use_all(watched)
+
     def _visit(self, thing: Any, name: str) -> None:
-        if isinstance(thing, dict | list):
+        if id(thing) in self._met:
             if id(thing) in self.seen:
                 self.seen[id(thing)].is_shared = True
-            elif len(thing) <= LONGEST_WATCHED:
-                watched = self.container(thing, name)
-                self._add_items(watched, watched.before)
-        elif isinstance(thing, tuple):
-            for item in thing[:LONGEST_WATCHED]:
-                self.add(item, name)
-        elif isinstance(thing, FunctionType):
+            return
+        self._met[id(thing)] = thing
+        kind = type(thing)
+        if kind is FunctionType:
             self._add_function(thing)
-        elif isinstance(thing, MethodType):
-            self.add((thing.__self__, thing.__func__), thing.__self__.__class__.__name__)
-        elif isinstance(thing, BuiltinMethodType):
-            self.add(thing.__self__, name)
-        elif isinstance(thing, staticmethod | classmethod):
-            self.add(thing.__func__, name)
-        elif isinstance(thing, property):
-            self.add((thing.fget, thing.fset, thing.fdel), name)
-        elif isinstance(thing, functools.partial | functools.partialmethod):
-            self.add((thing.func, *thing.args, *thing.keywords.values()), name)
-        elif issubclass(type(thing), ModuleBase):
-            self.add_whole(thing, name)
-        elif is_plain_object(thing) and id(vars(thing)) not in self.seen:
-            self._add_named_items(self.container(vars(thing), name, self._names))
-            self._add_class(thing.__class__)
-        elif isinstance(thing, type):
+        elif issubclass(kind, type):
             self._add_class(thing)
-        elif isinstance(thing, collections.UserDict | collections.UserList):
-            self.add(thing.data, name)
-        elif hasattr(type(thing), "__slots__") and _is_users(type(thing).__module__):
-            self._add_namespace(thing, name)
-            self._add_class(type(thing))
-        elif id(thing) not in self._opaque and (opaque := as_opaque(thing, name)):
-            self._opaque[id(thing)] = opaque
+        elif issubclass(kind, Tensor):
+            self._add_items(self.container(thing, name))
+        elif issubclass(kind, tuple):
+            self._add_each(thing, name)
+            self.add(kind, name)
+        elif kind in weakref.ProxyTypes:
+            self.add(thing.__repr__.__self__, name)  # the only way from a weak proxy to its object
+        elif issubclass(kind, Iterator) and not python.is_followed(kind.__module__):
+            self._iterators.append(name)
+            self.unwatchable.append(f"{name}, a {kind.__name__}")
+        elif not _cannot_affect_results(thing):
+            self._add_state(thing, name)
 
-    def _add_namespace(self, namespace: Any, name: str) -> None:
-        """Watch what the user's code names in a class, or in another holder of attributes."""
-        if id(namespace) not in self.seen:
-            watched = self.container(namespace, name, self._names)
-            watched.is_namespace = True
-            self._add_named_items(watched)
+    def _add_state(self, thing: Any, name: str) -> None:
+        state, contents = opaque.as_opaque(thing, name), opaque.contents(thing)
+        is_container = isinstance(thing, dict | list)
+        if state and (not is_container or len(thing) > 1):
+            self.opaque.append(state)
+        self._add_each(contents or (), name)
+        if is_container and len(thing) > LONGEST_WATCHED:
+            self.unwatchable.append(f"{name}, which has over {LONGEST_WATCHED} items")
+        elif is_container:
+            self._use_all(self.container(thing, name, set()))
+            self._add_each(self.seen[id(thing)].before, name)  # the keys
+        if (state and not is_container) or contents is not None:
+            return
+        if isinstance(getattr(thing, "__dict__", None), dict) or slot_names(type(thing)):
+            self.add_object(thing, name)
+            if not isinstance(thing, ModuleType):
+                self._add_fact(functools.partial(type, thing), f"the class of {name}")
+        elif not (is_container or opaque.is_constant(thing)):
+            self.unwatchable.append(f"{name}, a {type(thing).__name__}")
 
-    def _add_named_items(self, watched: Watched) -> None:
-        """The attributes that the code mentions now. The others wait until some code does."""
-        for key in watched.before.keys() - self._names:
-            self._unnamed.setdefault(key, []).append(watched)
-        self._add_items(watched, [key for key in watched.before if key in self._names])
-
-    def _add_items(
-        self, watched: Watched, keys: Iterable[Any], unnamed: Container[str] = ()
-    ) -> None:
-        """The `unnamed` keys are left out of the names of what lies under them."""
-        for key in [key for key in keys if key in watched.before]:
-            self.add(watched.before[key], watched.name if key in unnamed else watched.name_of(key))
+    def add_object(self, thing: Any, name: str) -> None:
+        """Watch each attribute of `thing` that the code uses from now on."""
+        if id(thing) in self._attributes:
+            return
+        self._met[id(thing)] = thing
+        if is_optimizer := issubclass(type(thing), OptimizerBase):
+            self._on_optimizer(thing)
+        table = getattr(thing, "__dict__", None)
+        places = [] if table is None else [self.container(table, name, set())]
+        if slot_names(type(thing)) and not isinstance(thing, dict | list):
+            places.append(self.container(thing, name, set()))
+        if isinstance(thing, ModuleType):
+            places = [self._namespace(vars(thing), name)]
+        self._attributes[id(thing)] = places
+        self.add(type(thing), name)
+        if (
+            places
+            and python.is_engine(type(thing).__module__)
+            and not isinstance(thing, ModuleBase)
+        ):
+            places[0].keeps_new_tensors = True
+        if not spy_on(thing) or is_optimizer:
+            for watched in places:
+                self._use_all(watched)
 
     def _add_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base not in self._classes and _is_users(base.__module__):
-                self._classes.add(base)
-                self._add_namespace(base, base.__name__)
+        self._add_each(kind.__bases__, "")
+        if python.is_followed(kind.__module__) or issubclass(kind, ModuleBase):
+            watched = self.container(kind, kind.__name__)
+            for key, member in watched.before.items():
+                if callable(member) or not key.startswith(("__", "_abc_")):
+                    self.add(member, watched.name_of(key))
 
     def _add_function(self, function: FunctionType) -> None:
-        """Watch its variables, and the attributes and methods that it names."""
-        if function in self._functions:
-            return
-        self._functions.add(function)
-        self.add(getattr(function, "__wrapped__", None), function.__name__)
-        if not _is_users(module := function.__globals__.get("__name__")):
-            return
-        self._add_namespace(vars(function), function.__name__)
-        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        self.add(defaults, f"a default of {function.__name__}")
-        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._add_items(self.container(cell, variable), [None])
-        variables, attributes, tallied, read = names_in(function.__code__)
-        self._tallied |= tallied
-        self._read |= read
-        watched = self.container(function.__globals__, str(module), set())
-        watched.only, watched.is_namespace = variables | (watched.only or set()), True
-        self._add_items(watched, variables)
-        new = attributes - self._names
-        self._names |= new
-        for attribute in new:
-            for holder in self._unnamed.pop(attribute, ()):
-                self._add_items(holder, [attribute])
-
-    def add_optimizer(self, optimizer: OptimizerBase) -> bool:
-        """Its hyperparameters, and the numbers in its state, are live: they change every step."""
-        if id(optimizer) in self._optimizers:
-            return False
-        self._optimizers.add(id(optimizer))
-        name = type(optimizer).__name__
-        self.add(optimizer.param_groups, f"{name}.param_groups")
-        for state in _dicts([optimizer.state, *optimizer.state.values()]):
-            self.add(state, f"{name}.state")
-            self.container(state, f"{name}.state").is_optimizer_state = True
-        self.add_whole(optimizer, name)
-        for container in _dicts([*optimizer.param_groups, *optimizer.state.values()]):
-            stand_ins = {key: self._stand_in(container, key) for key in container}
-            live = {key: x for key, x in stand_ins.items() if x is not None}
-            self.seen[id(container)].live = live
-            container.update(live)
-        return True
-
-    def _stand_in(self, container: dict[Any, Any], key: Any) -> Any:
-        value, guards = container[key], self._tracer.guards
-        if _is_number(value):
-            return Live(lambda: container[key], value, guards)
-        if type(value) is tuple and value and all(map(_is_number, value)):
-            return tuple(
-                Live(lambda i=i: container[key][i], x, guards)  # type: ignore[misc]
-                for i, x in enumerate(value)
-            )
-        return None
-
-    def add_gradients_read(self) -> None:
-        """After the trace: watch each `.grad` that it used, or may have asked about."""
-        held = [x for watched in self.seen.values() for x in watched.before.values()]
-        for x in held:
-            if isinstance(x, Tensor) and x._requires_grad and not is_traced(x):
-                is_used = x._grad is not None and id(x._grad._storage) in self._tracer.captured
-                if is_used or "grad" in self._names:
-                    self.container(vars(x), "a tensor")
-
-    def opaque_state(self) -> tuple[list[Opaque], list[Opaque]]:
-        """At the end of the trace: what must stay as it is, and what the trace itself changed."""
-        tallies = self._tallied - self._read
-
-        def matters(state: Opaque) -> bool:
-            owner, _, name = state.name.rpartition(".")
-            return state.is_stream or ((not owner or name in self._names) and name not in tallies)
-
-        found = list(filter(matters, self._opaque.values()))
-        return [x for x in found if not x.is_stream], [x for x in found if x.has_changed()]
-
-    def settle(self) -> list[Assignment]:
-        """At the end of the trace: take back its assignments, and return them."""
-        assignments = []
-        held = {id(x) for watched in self.seen.values() for x in watched.before.values()}
-        for watched in list(self.seen.values()):
-            for key, new in watched.changes().items():
-                if watched.is_optimizer_state and all(
-                    isinstance(x, Tensor) and not is_traced(x) and id(x) not in held
-                    for x in tree_leaves(new)
-                ):  # a built-in optimizer makes its state outside the graph, once and for all
-                    watched.before[key] = new
-                    watched.live.pop(key, None)
-                    self.add(new, watched.name)
-                elif key in watched.live and not (watched.is_optimizer_state or _is_live(new)):
-                    raise TracingError(
-                        f"{watched.name}[{key!r}] is set inside the graph, where that would happen "
-                        "only once. Set it between calls, or pass the scheduler to add_optimizer "
-                        "as lr_sch."
-                    )
-                elif not self._is_left_as_a_tally(watched, key, new):
-                    assignments.append(Assignment(watched.container, key, new))
-            watched.take_back()
-        return assignments
-
-    def _is_left_as_a_tally(self, watched: Watched, key: Any, new: Any) -> bool:
-        """A count or a log that the code never reads changes no result, and is like `print`."""
-        tallies = self._tallied - self._read
-        if watched.name.rpartition(".")[2] in tallies and _is_plain(watched.changes()):
-            self.seen.pop(id(watched.container), None)
-        elif key in tallies and _is_plain(new):
-            warnings.warn(
-                f"{watched.name_of(key)} changed while {self._tracer.name} was traced, and replays "
-                "will not change it again. A counter that a graph advances must be a tensor.",
-                stacklevel=2,
-            )
-            watched.only = set(watched.before if watched.only is None else watched.only) - {key}
+        """Remember a function. Its defaults and closure are watched only once it runs."""
+        if vars(function):
+            self.add(vars(function), function.__name__)
+        key = id(function.__code__), id(function.__globals__)
+        if key in self.ran:
+            self._add_variables(function)
         else:
-            return False
-        watched.before[key] = new
-        return True
+            self._yet_to_run.setdefault(key, []).append(function)
 
-    def undo(self) -> None:
-        """After a failed trace: put everything back as it was."""
-        for watched in self.seen.values():
-            watched.take_back()
+    def _add_variables(self, function: FunctionType) -> None:
+        self.add(vars(function), function.__name__)
+        for part in ("__code__", "__defaults__"):
+            self._add_fact(functools.partial(getattr, function, part), function.__name__)
+        defaults = function.__defaults__, function.__kwdefaults__
+        self._add_each(defaults, f"a default of {function.__name__}")
+        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._use_all(self.container(cell, variable, set()))
+
+    def _add_fact(self, read: Callable[[], Any], name: str) -> None:
+        self.facts.append((read, read(), name))
+
+    def _namespace(self, variables: dict[str, Any], name: str) -> Watched:
+        watched = self.container(variables, name, set())
+        watched.is_namespace = True
+        return watched
+
+    def _use(self, watched: Watched, keys: Iterable[Any]) -> None:
+        for key in list(keys):
+            if watched.only is not None and key not in watched.only:
+                watched.only.add(key)
+                if not (watched.is_namespace and key.startswith("__")):
+                    self.add(watched.before.get(key), watched.name_of(key))
+
+    def _use_all(self, watched: Watched) -> None:
+        self._use(watched, watched.before)
+        watched.only = None
+
+    def _add_items(self, watched: Watched) -> None:
+        for key, value in watched.before.items():
+            self.add(value, watched.name_of(key))
+
+    def _add_each(self, things: Iterable[Any], name: str) -> None:
+        for thing in things:
+            self.add(thing, name)
 
 
-def is_plain_object(thing: Any) -> bool:
-    """Whether its attributes are the user's to read and set. Optimizers report themselves."""
-    kind = type(thing)
+def _cannot_affect_results(thing: Any) -> bool:
+    """Whether `thing` belongs to a library whose state changes no result, such as `logging`."""
     if isinstance(thing, ModuleType):
-        return _is_users(thing.__name__)
-    if not isinstance(getattr(thing, "__dict__", None), dict) or isinstance(thing, Tensor):
-        return False
-    if kind in (SimpleNamespace, argparse.Namespace) or issubclass(kind, SchedulerBase):
-        return True
-    return _is_users(kind.__module__) and not issubclass(kind, OptimizerBase)
+        return not (python.is_followed(thing.__name__) or thing is os)  # for `os.environ`
+    module = type(thing).__module__
+    if python.is_engine(module):
+        return not (isinstance(thing, dict) or module.startswith(_WITH_STATE))
+    return module == "typing" or isinstance(thing, logging.Filterer)
 
 
-def _is_users(module: str | None) -> bool:
-    return str(module).partition(".")[0] not in _LIBRARIES
-
-
-def _dicts(things: list[Any]) -> list[dict[Any, Any]]:
-    return [x for x in things if isinstance(x, dict)]
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
-def _is_plain(value: Any) -> bool:
-    return all(isinstance(x, int | float | str | None) for x in tree_leaves(value))
-
-
-def _is_live(value: Any) -> bool:
-    return any(isinstance(x, Live) for x in tree_leaves(value))
+def _engine_is_asking() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "spy":
+        frame = frame.f_back
+    return python.is_engine(python.module_of(frame))

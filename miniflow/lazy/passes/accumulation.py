@@ -1,4 +1,11 @@
-"""Folds an addition into the op that made one of its terms: a GEMM's bias, or its beta = 1."""
+"""Folds an addition into the matrix product that computes one of its terms.
+
+    before:  t = matmul(a, b); y = t + c
+    after:   y = matmul(a, b, addend=c)
+
+A GEMM can add a whole matrix (its beta = 1) or one row (its bias) as it writes its result, which
+saves a kernel. Backward has many such additions, wherever gradients accumulate.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +26,8 @@ def run(program: Program) -> None:
         overwritten.update(instruction.operands[i].value for i in instruction.written)
         if instruction.expr is not ADD or not all(isinstance(x, Ref) for x in instruction.operands):
             continue
-        # The op moves down to the addition, so take the later one: its operands wait the least.
+        # The product moves down to the addition. If both terms are products, take the later one,
+        # which extends its operands' lifetimes the least.
         other, term = sorted(
             instruction.operands, key=lambda x: (x.meta.numel, order.get(x.value.producer, -1))
         )
@@ -32,6 +40,7 @@ def run(program: Program) -> None:
 
 
 def _fold(addition: Instruction, term: Ref, other: Ref) -> Instruction | None:
+    """The product behind `term`, with `other` as its bias or addend; None if it cannot take it."""
     source: Any = term.value.producer
     total, expr, operands = addition.outputs[0], source.expr, list(source.operands)
     if expr.addend_operand is None or source.region is not addition.region:

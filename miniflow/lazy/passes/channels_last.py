@@ -1,7 +1,11 @@
-"""Keeps images in the layout that a GPU's convolutions want, from one of them to the next.
+"""Keeps images in the channels-last layout between a GPU's convolutions, which prefer it.
 
-Ops between them keep their input's layout, so it spreads. A value that leaves the graph, or that
-is read under another shape, is copied back: outside the graph nothing shows.
+    before:  y = conv(relu(conv(x)))              # each conv transposes its input and output
+    after:   y = copy(conv(relu(conv(copy(x)))))  # only the two copies transpose
+
+A value is *moved* once it has a channels-last version. The ops between convolutions give their
+outputs the layout of their inputs, so the layout spreads. A value that leaves the graph, or that is
+read with another shape, is copied back to its old layout, so the caller sees no difference.
 """
 
 from __future__ import annotations
@@ -14,12 +18,12 @@ from miniflow.core.call import Call
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
 from miniflow.ops.convert import Copy
 
-# By value: a window on it, and the same elements in their new layout.
+# For each moved value: its old window, and a window on the same elements in the new layout.
 Moved = dict[Value, tuple[Ref, Ref]]
 
 
 def run(program: Program) -> None:
-    """Every moved output gets its copy back, which is dead code unless something needs it."""
+    """Every moved output is also copied back. That copy is dead code unless something reads it."""
     kept: list[Instruction] = []
     moved: Moved = {}
     for instruction in program.instructions:
@@ -35,7 +39,7 @@ def run(program: Program) -> None:
 
 
 def _copies_in(instruction: Instruction, moved: Moved) -> Iterator[Instruction]:
-    """A convolution would transpose its operands itself, and then its gradients would again."""
+    """Move a convolution's operands once. Otherwise it and its gradients would each transpose."""
     if any(y and instruction.expr.prefers_channels_last(y.meta) for y in instruction.outputs):
         for x in instruction.operands:
             if x.value not in moved and not x.meta.same_layout(layout := _channels_last(x.meta)):
@@ -44,7 +48,7 @@ def _copies_in(instruction: Instruction, moved: Moved) -> Iterator[Instruction]:
 
 
 def _read_moved(instruction: Instruction, moved: Moved) -> set[Shape]:
-    """Points its operands at their new layouts, and returns the shapes of those that have one."""
+    """Make the instruction read the moved versions of its operands, and return their shapes."""
     shapes: set[Shape] = set()
     for i, x in enumerate(instruction.operands):
         if isinstance(x, Ref) and x.value in moved and i not in instruction.written:
@@ -56,7 +60,7 @@ def _read_moved(instruction: Instruction, moved: Moved) -> set[Shape]:
 
 
 def _new_layouts(instruction: Instruction, moved_shapes: set[Shape]) -> dict[int, Meta]:
-    """By position, for the outputs that change, now that operands of these shapes have."""
+    """The new meta of each output whose layout changes, by position."""
     expr, layouts = instruction.expr, {}
     outputs = {i: y.meta for i, y in enumerate(instruction.outputs) if y}
     if expr.any_output_strides:

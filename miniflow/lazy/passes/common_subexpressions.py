@@ -1,20 +1,25 @@
-"""Computes once what the program computes twice."""
+"""Removes an instruction that repeats an earlier one, and reuses the earlier result.
+
+    before:  a = exp(x); b = exp(x); y = a + b
+    after:   a = exp(x); y = a + a
+
+Two instructions are the same if their op, attrs, operands and output layouts are all equal.
+"""
 
 from __future__ import annotations
 
-from miniflow.lazy.ir import Boundary, Instruction, Program, meta_of, operand_key
+from miniflow.lazy.ir import Instruction, Program, meta_of, operand_key
 
 
 def run(program: Program) -> None:
-    # A value that is overwritten later would only have to be copied again.
+    # Sharing a value that is overwritten later gains nothing, since it would then need a copy.
     overwritten = program.overwritten()
     first: dict[object, Instruction] = {}
     kept = []
     for instruction in program.instructions:
         instruction.refresh()
         original = instruction
-        is_pure = not instruction.written and not isinstance(instruction.expr, Boundary)
-        is_pure = is_pure and not instruction.expr.is_collective
+        is_pure = not (instruction.written or instruction.looks_outside)
         if is_pure and overwritten.isdisjoint(instruction.defines()):
             operands, layouts = (
                 map(operand_key, instruction.operands),

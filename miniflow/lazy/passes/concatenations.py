@@ -1,5 +1,11 @@
-"""Moves formulas and sums from behind a concatenation to its parts, where they fuse with whatever
-makes those. `cat([a, b]) * c` becomes `cat([a * c[:n], b * c[n:]])`."""
+"""Applies an elementwise op or a sum to the parts of a concatenation instead of to the whole.
+
+    before:  cat([a, b]) * c
+    after:   cat([a * c[:n], b * c[n:]])
+
+Fusion cannot cross a concatenation. After this pass, each piece of the op can fuse with the kernel
+that computes its part.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,7 @@ _MOST_PARTS = 8
 
 def run(program: Program) -> None:
     users, roots = program.users(), program.roots()
-    overwritten: set[Value] = set()  # so far
+    overwritten: set[Value] = set()  # by the instructions so far
     kept: list[Instruction] = []
 
     def cat_behind(x: Any) -> Instruction | None:
@@ -53,14 +59,14 @@ def run(program: Program) -> None:
 
 
 def _starts(cat: Any) -> list[int]:
-    """Of each part, and then the end of the last."""
+    """The index at which each part starts along the axis, followed by the total length."""
     return list(
         itertools.accumulate((x.meta.shape[cat.expr.axis] for x in cat.operands), initial=0)
     )
 
 
 def _in_part(x: Any, cat: Any) -> Any:
-    """A window that lies within one part of a concatenation is a window on that part."""
+    """If the window `x` lies within one part of the concatenation, read that part directly."""
     if cat and len(cat.operands) <= _MOST_PARTS:
         for start, part in zip(_starts(cat), cat.operands):
             if found := seen_in_part(x, cat.outputs[0], cat.expr.axis, start, part):
@@ -77,6 +83,7 @@ def _joined(like: Instruction, axis: int, parts: list[Ref], whole: Ref) -> Instr
 def _formula_by_parts(
     instruction: Instruction, link: Ref, cat: Any, cats: list[Any]
 ) -> list[Instruction] | None:
+    """Apply an elementwise op to each part of `cat`, its operand `link`, and join the results."""
     (whole,), axis = cat.outputs, cat.expr.axis
     if link.meta.shape != instruction.outputs[0].meta.shape:
         return None
@@ -99,7 +106,10 @@ def _formula_by_parts(
 
 
 def _sum_by_parts(instruction: Any, cat: Any) -> list[Instruction] | None:
-    """Such as the gradient of a bias. It pays if the kernel that makes each part can add it up."""
+    """Sum each part of `cat` and join the sums, as for the gradient of a bias.
+
+    This pays only if the kernel that computes each part can also sum it.
+    """
     (x,), total, axis = instruction.operands, instruction.expr, cat.expr.axis
     makers = [part.value.producer for part in cat.operands]
     pays = len(makers) <= _MOST_PARTS and all(
@@ -116,7 +126,10 @@ def _sum_by_parts(instruction: Any, cat: Any) -> list[Instruction] | None:
 
 
 def _padding_as_cat(write: Any) -> list[Instruction] | None:
-    """A constant with one slice overwritten, as in the gradient of a slice."""
+    """Turn `y = zeros(); y[i:j] = x` into `cat([zeros, x, zeros])`, for zero or any constant.
+
+    The gradient of a slice has this form.
+    """
     if write.expr.source is not Assign():
         return None
     target, source = write.operands

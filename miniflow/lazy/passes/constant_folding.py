@@ -1,4 +1,10 @@
-"""Computes now what depends on nothing that changes, such as masks and position numbers."""
+"""Computes at compile time the values that never change, such as masks and position numbers.
+
+    before:  mask = tril(ones(n, n)); y = x * mask
+    after:   y = x * MASK  # a literal: a tensor that is computed once and kept
+
+A value is constant if it depends on no argument, no state and no live number.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ from miniflow.lazy.capture.constants import Evaluator, may_be_constant
 from miniflow.lazy.ir import Program, Value
 from miniflow.ops.convert import Transfer
 
-# A larger constant costs as much to read as to make, and would hold its memory for good.
+# In bytes. A larger constant costs as much to read as to compute, and would hold memory for good.
 _LARGEST = 1 << 20
 
 
@@ -20,7 +26,7 @@ def run(program: Program) -> None:
         if not (known and may_be_constant(instruction)):
             continue
         constants.update(instruction.defines())
-        # An upload would cut the replay in two, so it is made now whatever its size.
+        # An upload to the GPU would split the CUDA graph in two, so it is folded at any size.
         uploads = (
             isinstance(instruction.expr, Transfer) and instruction.expr.device is not devices.CPU
         )

@@ -1,5 +1,15 @@
-"""Drops copies of temporaries: readers take a part where it lies, or the op that makes the whole
-writes it in the order that is wanted."""
+"""Removes copies of intermediate results, such as those that contiguous() and reshape() make.
+
+If the copy is of a slice with whole rows, its readers read the slice where it lies:
+
+    before:  c = copy(t[:, :n]); y = matmul(c, w)
+    after:   y = matmul(t[:, :n], w)
+
+If the copy reorders a whole value, the op that computes the value writes it in the new order:
+
+    before:  t = attention(q, k, v); c = copy(t.transpose(1, 2))
+    after:   c.transpose(1, 2) = attention(q, k, v)
+"""
 
 from __future__ import annotations
 
@@ -9,12 +19,14 @@ from miniflow.base.errors import ArgumentError
 from miniflow.base.meta import ALIGNMENT
 from miniflow.base.strides import merge_axes
 from miniflow.core.call import Call
-from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, meta_of
+from miniflow.lazy.ir import Instruction, Program, Ref, meta_of
 from miniflow.lazy.passes.nest import loops_of
 from miniflow.lazy.passes.windows import seen_like
 from miniflow.ops.pointwise import Pointwise
 
-_SMALLEST_SHARE = 16  # the readers keep the whole temporary alive, so not for a tiny part of it
+# Reading a slice in place keeps the whole temporary alive, so the slice must be at least 1/16 of
+# it.
+_SMALLEST_SHARE = 16
 
 
 def run(program: Program) -> None:
@@ -41,7 +53,7 @@ def run(program: Program) -> None:
 
 
 def _redirect(readers: list[Instruction], old: Ref, new: Ref) -> bool:
-    """Has all of them read `new` for `old`, or else none."""
+    """Make all the readers read `new` instead of `old`. If any reader cannot, change none."""
     changed = {reader: _reading(reader, old, new) for reader in readers}
     if None in changed.values():
         return False
@@ -51,8 +63,11 @@ def _redirect(readers: list[Instruction], old: Ref, new: Ref) -> bool:
 
 
 def _output_in_order(source: Ref, copy: Ref) -> tuple[Instruction, int, Ref] | None:
-    """The op that makes `source`, and which of its outputs to replace by what, if it can as quickly
-    write `copy`. Formulas need no such help, since they fuse with the copy."""
+    """Find how the producer of `source` can write `copy` directly, at no cost in speed.
+
+    Returns the producer, the index of its output, and that output's new window. Ops with formulas
+    are left alone, because they fuse with the copy anyway.
+    """
     maker = source.value.producer
     if not (maker and maker.expr.any_output_strides and source.is_whole) or loops_of(maker):
         return None
@@ -64,7 +79,7 @@ def _output_in_order(source: Ref, copy: Ref) -> tuple[Instruction, int, Ref] | N
 
 
 def copied_window(instruction: Instruction) -> Ref | None:
-    """What the instruction copies, if that is all it does."""
+    """The window that the instruction copies, or None if the instruction is not a plain copy."""
     if not isinstance(instruction.expr, Pointwise) or len(instruction.outputs) != 1:
         return None
     (formula,) = loops_of(instruction)[0].given
@@ -73,7 +88,7 @@ def copied_window(instruction: Instruction) -> Ref | None:
 
 
 def _has_whole_rows(source: Ref, copy: Ref) -> bool:
-    """Whether it differs from its copy at most by aligned gaps between rows, which cost nothing."""
+    """Whether `source` differs from `copy` only by aligned gaps between rows, which are free."""
     if not (copy.meta.is_contiguous and source.meta.aligned and copy.meta.numel):
         return False
     _, (steps,) = merge_axes(source.meta.shape, source.meta.strides)
@@ -84,15 +99,19 @@ def _has_whole_rows(source: Ref, copy: Ref) -> bool:
 
 
 def _reading(reader: Instruction, old: Ref, new: Ref) -> list[Any] | None:
-    """The reader's operands with `new` for `old`, if it then gives the same outputs."""
-    operands = list(reader.operands)
+    """The reader's operands with `new` in place of `old`; None if its outputs would change."""
+    operands, has_new_layout = list(reader.operands), False
     for i, x in enumerate(operands):
         if isinstance(x, Ref) and x.value is old.value:
             operands[i] = x.meta.numel and seen_like(x, old, new)
             if not operands[i]:
                 return None
-    if isinstance(reader.expr, Boundary) or reader.expr.is_collective:
+            has_new_layout |= operands[i].meta is not x.meta
+    if reader.looks_outside:
         return None
+    # An optimizer's update reads every gradient, so inferring it for each one would be quadratic.
+    if not has_new_layout:
+        return operands
     try:
         inferred = Call(reader.expr, tuple(map(meta_of, operands))).outputs
     except ArgumentError:  # the op wants a dense operand

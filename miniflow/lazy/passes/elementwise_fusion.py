@@ -1,8 +1,16 @@
-"""Fuses formulas with one another and into anchors, so that what lies between never reaches memory.
+"""Fuses elementwise ops, norms, softmaxes and sums, to keep intermediate results out of memory.
 
-An anchor is an op with a loop along rows: a norm, a softmax, a loss, rotary or a reduction. Each op
-that has formulas tries to join the kernels that make its operands, and those that read the same.
-merging.py says whether two loops can be one; this file, whether the order of the program allows it.
+    before:  t = x + r; n = rms_norm(t); y = copy(n, float16)  # three kernels
+    after:   y = add+rms_norm+copy(x, r)                       # one kernel
+
+A *formula* gives an output element as an expression of input elements, so two ops fuse by
+substituting one formula into the other. An *anchor* is an op whose formulas work along rows: a
+norm, a softmax, a loss, rotary or a reduction. Elementwise ops fuse with anchors and with each
+other.
+
+The pass visits the instructions in order. Each op that has formulas tries to join the kernels that
+compute its operands, and the kernels that read the same operands. merging.py decides whether two
+loops can become one, and this file decides whether the order of the program allows it.
 """
 
 from __future__ import annotations
@@ -18,16 +26,19 @@ from miniflow.lazy.passes.copies import copied_window
 from miniflow.lazy.passes.merging import merged
 from miniflow.lazy.passes.nest import Nest, nests_of
 
-# The earlier of two kernels moves down to the later, and all that depends on it moves further.
-# These limits keep that from stretching the lives of its operands, and keep the pass linear.
+# When two kernels join, the earlier one moves down to the later one, and its *followers* (the
+# kernels that depend on it) move below both. These limits keep the move from extending the
+# lifetimes of operands by much, and keep the pass's time linear.
 _FARTHEST = 64  # instructions
 _MOST_FOLLOWERS = 16
 
 
 @dataclass(eq=False)
 class _Kernel:
+    """The instructions that have been fused so far into one kernel."""
+
     instructions: list[Instruction]
-    nests: list[Nest]  # the ways to run them as a loop; none for an op such as a product
+    nests: list[Nest]  # the ways to run them as one loop; empty for an op without formulas
     position: int
 
 
@@ -49,6 +60,7 @@ class _Fuser:
         self.last_pause = -1
 
     def add(self, instruction: Instruction, position: int) -> None:
+        """Start a kernel for the instruction, and join it with neighbours until none will join."""
         kernel = self.kernel_of[instruction] = _Kernel(
             [instruction], nests_of(instruction), position
         )
@@ -66,6 +78,7 @@ class _Fuser:
             self.last_pause = position
 
     def _neighbours(self, kernel: _Kernel) -> Iterator[_Kernel]:
+        """The nearby kernels that compute this kernel's inputs, or that recently read them."""
         values = [x.value for x in kernel.nests[0].inputs] if kernel.nests else []
         readers = (reader for value in values for reader in reversed(self.last_readers[value]))
         too_early = max(self.last_pause, kernel.position - _FARTHEST)
@@ -84,7 +97,8 @@ class _Fuser:
         moved = [other, *(each for each in followers if each is not second)]
         if not all(map(self._may_move, moved)):
             return None
-        # Backward joins forward only at a loss. Elsewhere it would keep forward's operands alive.
+        # A forward kernel joins a backward kernel only at a loss, where every kernel that moves has
+        # formulas. Elsewhere the join would keep the forward's operands alive until backward.
         is_one_phase = other.instructions[-1].in_backward == kernel.instructions[-1].in_backward
         if not (is_one_phase or all(each.nests for each in moved)):
             return None
@@ -102,8 +116,11 @@ class _Fuser:
                     yield reader
 
     def _followers(self, start: _Kernel, goal: _Kernel) -> set[_Kernel] | None:
-        """The kernels so far that depend on `start`. None if they are many, or if `goal` depends on
-        it through one of them, since that one could then run neither before nor after both."""
+        """The kernels seen so far that depend on `start`, or None if they prevent the join.
+
+        They prevent it if there are too many, or if `goal` depends on `start` through one of them.
+        That follower could run neither before nor after the joined kernel.
+        """
         found, pending = set(), [start]
         while pending:
             kernel = pending.pop()
@@ -124,10 +141,11 @@ class _Fuser:
         )
 
     def _is_needed(self, value: Value, inside: set[Instruction]) -> bool:
+        """Whether the value must reach memory, because it is used outside these instructions."""
         return value in self.roots or not inside.issuperset(self.users.get(value, ()))
 
     def finish(self) -> list[Instruction]:
-        """The kernels in their old order, except that each waits for those that it reads."""
+        """One instruction for each kernel, in the old order as far as their dependencies allow."""
         kernels = list(dict.fromkeys(self.kernel_of.values()))
         readers = {kernel: set(self._readers(kernel)) for kernel in kernels}
         waiting = Counter(reader for each in readers.values() for reader in each)
@@ -150,6 +168,6 @@ class _Fuser:
         if instruction and (source := copied_window(instruction)):
             (copy,) = instruction.outputs
             if source.is_whole and not source.value.home and source.meta.same_layout(copy.meta):
-                copy.value.successor = source.value  # it would only copy a temporary's very bytes
+                copy.value.successor = source.value  # the copy would have exactly the same bytes
                 return None
         return instruction

@@ -1,4 +1,10 @@
-"""The op that stands for a product together with the ops that are attached to it."""
+"""FusedProduct, the op that product_fusion.py makes of a matrix product and the ops around it.
+
+The original ops are its *members*. A *prologue* is a member that computes the product's left
+operand, and an *epilogue* is a member that reads the product's result. An *inner* value is one that
+only members read, so it need not reach memory. If no kernel can run the members together, the plan
+runs them one by one, with the inner values in its workspace.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,10 @@ from miniflow.runtime.plan import Plan
 
 
 class Link(NamedTuple):
-    """A member's window. Positions count the fused op's operands, outputs and inner values."""
+    """Where a member finds an operand or an output: a window on a buffer of the fused op.
+
+    `position` counts the fused op's operands, then its outputs, and then its inner values.
+    """
 
     position: int
     offset: int
@@ -46,7 +55,7 @@ class _Bound(NamedTuple):
 
 
 class FusedProduct(OpExpr):
-    """Its members: perhaps a prologue, then the product, then epilogues and writes to a cache."""
+    """Runs its members in order: an optional prologue, the product, epilogues, and cache writes."""
 
     name: str
     members: tuple[Member, ...]
@@ -65,7 +74,7 @@ class FusedProduct(OpExpr):
         return self.outputs
 
     def plan(self, plan: Plan, *buffers: Any) -> None:
-        """Where cuBLASLt and then the formulas might be quicker, that is the plan's rival."""
+        """Plan the fused kernel. On Hopper, tuning may prefer cuBLASLt and a separate epilogue."""
         members, apart = self._bound(plan, buffers), plan.sibling()
         if not self._fuse(plan, members):
             _one_by_one(plan, members)
@@ -78,8 +87,8 @@ class FusedProduct(OpExpr):
         return self._fuse(plan, self._bound(plan, buffers))
 
     def _bound(self, plan: Plan, buffers: Sequence[Any]) -> list[_Bound]:
-        if heir := self._heir():
-            inner = [buffers[heir.position]]
+        if output := self._reusable_output():
+            inner = [buffers[output.position]]
         else:
             inner = [plan.scratch(meta.shape, meta.dtype, meta.strides) for meta in self.inner]
         bases = [*buffers, *inner]
@@ -95,8 +104,11 @@ class FusedProduct(OpExpr):
             for expr, operands, outputs in self.members
         ]
 
-    def _heir(self) -> Link | None:
-        """An epilogue's first output, if it can hold the product and then be made in its place."""
+    def _reusable_output(self) -> Link | None:
+        """The epilogue's first output, if its memory can first hold the product's result.
+
+        When the two run separately, the epilogue then works in place, and needs no workspace.
+        """
         if len(self.members) != 2 or len(self.inner) != 1 or self._anchor != 0 or self.writes:
             return None
         (_, _, (c,)), (epilogue, operands, (y, *_)) = self.members
@@ -112,9 +124,11 @@ class FusedProduct(OpExpr):
 
     @property
     def _anchor(self) -> int:
+        """The index of the product among the members."""
         return 0 if isinstance(self.members[0].expr, Matmul) else 1
 
     def _fuse(self, plan: Plan, members: list[_Bound]) -> bool:
+        """Plan all the members as one kernel. Returns False if no kernel can run them."""
         product = _product(members)
         _, (a, *_), (c,) = self.members[self._anchor]
         loops = [x.loop.bound(x.operands, x.outputs) for x in members if isinstance(x.expr, LoopOp)]
@@ -140,11 +154,6 @@ class FusedProduct(OpExpr):
         )
         return gemm_with_formulas(plan, product, formulas)
 
-    def details(self) -> str:
-        """Each member numbers its own operands."""
-        shown = (each.expr for each in self.members if each.expr.details())
-        return "\n".join(f"# {expr.name}\n{expr.details()}" for expr in shown)
-
     def __repr__(self) -> str:
         return self.name
 
@@ -163,7 +172,10 @@ def _one_by_one(plan: Plan, members: list[_Bound]) -> None:
 
 
 def _add_write(loops: list[BoundLoop], put: _Bound, c: Buffer) -> bool:
-    """Have the loop that makes a write's values store them too, or a new loop if they are of c."""
+    """Add an indexed write, as to a KV cache, to the epilogue that computes the written values.
+
+    If the values are a window on the product's result `c`, the write becomes a new epilogue.
+    """
     target, values, index = put.operands
     table, (picker,), wraps, _ = put.expr.indexing.places(target, [index])
     places = Choices(picker.size, picker.step, wraps, picker.message)
@@ -190,7 +202,7 @@ def _add_write(loops: list[BoundLoop], put: _Bound, c: Buffer) -> bool:
 
 
 def _seen_as(x: Buffer, like: Buffer, view: Buffer) -> Buffer | None:
-    """x lines up with `like`. This lines it up with another view of all the same memory."""
+    """Given that `x` lines up with `like`, line it up with `view`, which shows the same memory."""
     if not (like.meta.is_dense and view.meta.is_dense and like.meta.numel == view.meta.numel):
         return None
     order = memory_order(view.shape, view.strides)

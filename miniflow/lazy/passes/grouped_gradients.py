@@ -1,6 +1,9 @@
-"""Computes the weight and bias gradients of a small model's linear layers in one launch.
+"""Computes the weight and bias gradients of several small linear layers in one launch.
 
-Each of them alone is too small for a GPU, and takes about as long as any launch does.
+    before:  dw1 = dy1.T @ x1; db1 = sum(dy1); dw2 = dy2.T @ x2; db2 = sum(dy2)
+    after:   dw1, db1, dw2, db2 = grouped_gradients(dy1, x1, dy2, x2)
+
+Each of these ops is too small to fill a GPU, so its time is mostly the fixed cost of a launch.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from miniflow.base import dtypes
 from miniflow.base.meta import Meta
 from miniflow.base.strides import reshape_strides
 from miniflow.core.op import OpExpr
-from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value
+from miniflow.lazy.ir import Instruction, Program, Ref, Value
 from miniflow.lazy.passes.windows import window_on
 from miniflow.ops.matmul import LinearWeightGrad
 from miniflow.ops.reductions import Sum
@@ -21,12 +24,12 @@ from miniflow.runtime.params import constant
 from miniflow.runtime.plan import Plan
 
 DEVICES = ("cuda",)
-_MOST_ROWS = 2048  # since one block goes through them all
+_MOST_ROWS = 2048  # one block of threads loops over all the rows
 _MOST_MULTIPLICATIONS = 1 << 29  # in one layer
 
 
 class GroupedGradients(OpExpr):
-    """On (dy, x) for each layer. Gives each one's dw, and its db or None."""
+    """Takes (dy, x) for each layer, and returns (dw, db) for each layer, where db may be None."""
 
     outputs: tuple[Meta | None, ...]
     is_made_up = True
@@ -43,13 +46,14 @@ class GroupedGradients(OpExpr):
 
 
 def run(program: Program) -> None:
-    """The products, and the sums of their dy, gather until something needs one of them."""
+    """Hold back small weight gradients and their bias gradients until one of them is needed."""
     users = program.users()
     kept: list[Instruction] = []
+    # Each weight gradient that is held back, with its bias gradient once that has been reached.
     waiting: dict[Instruction, Instruction | None] = {}
-    owners: dict[Instruction, Instruction] = {}  # of the sums that are still to come
+    owners: dict[Instruction, Instruction] = {}  # the weight gradient of each bias gradient
     results: set[Value] = set()
-    place = 0  # of the last that waits
+    place = 0  # where in `kept` the last held-back instruction would have been
 
     def flush() -> None:
         if len(waiting) == 1:
@@ -60,8 +64,8 @@ def run(program: Program) -> None:
             gathered.clear()
 
     for instruction in program.instructions:
-        is_fixed = isinstance(instruction.expr, Boundary) or instruction.expr.is_collective
-        if is_fixed or instruction.written or not results.isdisjoint(instruction.reads()):
+        is_fixed = instruction.looks_outside or instruction.written
+        if is_fixed or not results.isdisjoint(instruction.reads()):
             flush()
         if instruction in owners:
             waiting[owners[instruction]] = instruction
@@ -83,7 +87,7 @@ def run(program: Program) -> None:
 
 
 def _rows(x: Ref) -> Ref | None:
-    """As a matrix, if that can move in chunks of 16 bytes."""
+    """`x` as a matrix, or None unless its rows can be loaded in aligned chunks of 16 bytes."""
     shape = (math.prod(x.meta.shape[:-1]), x.meta.shape[-1])
     strides = reshape_strides(x.meta.shape, x.meta.strides, shape)
     is_aligned = strides and x.meta.aligned and strides[1] == 1 and not (strides[0] | shape[1]) % 8

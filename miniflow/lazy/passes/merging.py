@@ -1,4 +1,10 @@
-"""Decides whether two loop nests can be one, and lines their axes up."""
+"""Decides whether two loop nests (see nest.py) can run as one loop, and builds that loop.
+
+The nests must visit a value that they share in the same order. That is decided from strides and not
+from shapes, so a view between two ops is no obstacle. If one nest walks a value as [6, 4] and the
+other as [2, 12], both are split into the axes [2, 3, 4]. The merged nest must then also be fast,
+and fit the limits of one kernel.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +20,20 @@ from miniflow.primitives.formula.expr import POSITIONAL, SLOW, walk
 from miniflow.primitives.formula.rows import TURNS
 from miniflow.runtime.params import constant
 
-_MOST_SUMS = 6  # each takes registers
-_LONG_ROW, _ENOUGH_ROWS = 1 << 16, 128  # fewer rows that long would leave the device idle
-_CHEAP = 12  # nodes, which may be computed again for each element that they are broadcast to
+_MOST_SUMS = 6  # sums across rows in one kernel; each takes registers
+_LONG_ROW, _ENOUGH_ROWS = 1 << 16, 128  # with fewer rows of that length, the device would idle
+_CHEAP = 12  # a formula with this few nodes may be recomputed for each element of a broadcast
 
-# An axis, or what is left of one: its stride, its size, its number, and the step along it.
+# An axis, or the part of it that is not matched yet: (stride, size, index of the axis in its nest,
+# how far along that axis one step goes).
 _Axis = tuple[int, int, int, int]
 
 
 def merged(first: Nest, second: Nest, is_needed: Callable[[Value], bool]) -> Nest | None:
-    """`second` may read what `first` makes. `is_needed` says what others read of either."""
+    """One nest that does the work of both, or None. `second` may read the outputs of `first`.
+
+    `is_needed(value)` says whether anything outside the two nests reads the value.
+    """
     placed = _lined_up(first, second)
     if first.writes or not placed:
         return None
@@ -31,12 +41,13 @@ def merged(first: Nest, second: Nest, is_needed: Callable[[Value], bool]) -> Nes
     if a.row and b.row and a.row != b.row:
         return None
     both = Nest(a.shape, a.row or b.row, a.members + b.members)
-    # A value passes in a register only if it is read at the very element where it is made.
+    # A value can stay in a register only if each element is read in the iteration that computes it.
     links = [x for x in b.inputs if x.value in a.made]
     if any(x != a.made[x.value] or x in a.sums for x in links):
         return None
-    # Passing on the result of a reduction saves next to nothing. If others wait for that result,
-    # such as backward for the count of a mean, it must not also wait for the further operands.
+    # Fusing through the result of a reduction saves almost nothing, since that result is small. So
+    # if other ops need it (backward needs the count of a mean), do not make it wait until the
+    # second nest's further operands are computed.
     further = set(b.inputs) - set(links)
     if a.row and all(x.repeats_along for x in b.inputs if x in a.inputs or x in links):
         is_awaited = any(is_needed(x.value) for x in links)
@@ -53,10 +64,10 @@ def merged(first: Nest, second: Nest, is_needed: Callable[[Value], bool]) -> Nes
 
 
 def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
-    """Both on the same axes, so that they walk the largest value that they share in step."""
+    """Both nests on common axes, so that they walk their largest shared value in the same order."""
     whole = {x.value: x for x in first.inputs if not x.repeats_along}
     pairs = [(first.made[x.value], x) for x in second.inputs if x.value in first.made]
-    # Reading the same value helps too, if both walk all of it.
+    # Two nests that read the same input also gain, if neither of them broadcasts it.
     pairs += [
         (whole[x.value], x) for x in second.inputs if x.value in whole and not x.repeats_along
     ]
@@ -73,7 +84,7 @@ def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
         rest += [(size, None, (axis, 1)) for _, size, axis, _ in b_still]
     if common is None or rest is None:
         return None
-    # The larger nest keeps the order of its axes, which spares it a rewrite.
+    # The larger nest keeps the order of its axes, so that its windows need not be rewritten.
     side = 2 if b_still and not a_still else 1
     axes = sorted(common + rest, key=lambda each: (each[side][0], -each[side][1]))
     shape: Shape = tuple(size for size, _, _ in axes)
@@ -82,7 +93,7 @@ def _lined_up(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
 
 
 def _axes(nest: Nest, window: Window) -> tuple[list[_Axis], list[_Axis]]:
-    """Those along which the window moves, and those along which it repeats; the outermost first."""
+    """The axes along which the window advances, and its broadcast axes, each outermost first."""
     moving, still, step = [], [], 1
     for axis in reversed(range(len(nest.shape))):
         if stride := window.strides[axis]:
@@ -94,7 +105,10 @@ def _axes(nest: Nest, window: Window) -> tuple[list[_Axis], list[_Axis]]:
 
 
 def _matched(ours: list[_Axis], theirs: list[_Axis]) -> list[Any] | None:
-    """Cuts two lists of axes into the same pieces: (size, its place in ours, and in theirs)."""
+    """Split two lists of axes into common pieces, or return None if their strides disagree.
+
+    A piece is (size, (axis, step) in `ours`, (axis, step) in `theirs`).
+    """
     pieces = []
     while ours and theirs:
         pair = ours.pop(), theirs.pop()
@@ -109,23 +123,24 @@ def _matched(ours: list[_Axis], theirs: list[_Axis]) -> list[Any] | None:
 
 
 def _may_repeat(small: Nest, row: Shape, is_needed: Callable[[Value], bool]) -> bool:
-    """Whether a nest can be computed inside a larger one, along whose further axes it repeats."""
+    """Whether a small nest may be recomputed along the extra axes of the nest that it joins."""
     nodes = list(small.nodes())
     if small.row or small.sums or small.writes or any(x.opcode in POSITIONAL for x in nodes):
         return False
     if all(y.repeats_along == set(row) for y in small.made.values()):
-        return True  # once for each row
+        return True  # it is computed only once for each row
     is_cheap = len(nodes) <= _CHEAP and not any(node.opcode in SLOW for node in nodes)
     return is_cheap and not any(map(is_needed, small.made))
 
 
 def _is_quick(nest: Nest, is_needed: Callable[[Value], bool]) -> bool:
+    """Whether the merged nest's rows and sums have a shape that the kernels run efficiently."""
     width = math.prod(nest.shape[axis] for axis in nest.row)
     if nest.sums:
         patterns = [y.repeats_along - set(nest.row) for y in nest.sums]
         shared = math.prod(nest.shape[axis] for axis in set.intersection(*patterns))
         least = 32 if any(each != patterns[0] for each in patterns) else 8 if nest.row else 1
-        if shared < least:  # the partial sums would be too large a share of their terms
+        if shared < least:  # the partial sums would take too much memory beside their terms
             return False
     if not nest.row:
         return True
@@ -141,7 +156,8 @@ def _fits_one_kernel(nest: Nest, is_needed: Callable[[Value], bool]) -> bool:
     nodes = list(nest.nodes())
     if len({node.payload for node in nodes if node.opcode == "require"}) > 1:
         return False
-    # A GPU's thread must hold both ends of each pair, and it can for one way of pairing only.
+    # Rotary pairs up the elements of a row. One GPU thread must hold both elements of a pair, which
+    # a kernel can arrange for only one way of pairing.
     turns = {node.opcode for node in nodes if node.opcode in TURNS}
     if turns and (len(turns) > 1 or len(nest.row) > 1):
         return False
@@ -149,13 +165,13 @@ def _fits_one_kernel(nest: Nest, is_needed: Callable[[Value], bool]) -> bool:
         return False
     if len(nest.sums) > _MOST_SUMS:
         return False
-    # The CPU may need a second instruction for a node, to spread it along the row.
+    # The CPU's interpreter may need a second instruction per node, to broadcast it along the row.
     most_nodes, most_operands = constant("kMaxInstructions") // 2, constant("kMaxOperands")
     outputs = sum(map(is_needed, nest.made)) + nest.writes
     others = sum(x.opcode in POSITIONAL for x in nodes) + outputs
     numbers = sum(type(x) is not Window and x is not None for m in nest.members for x in m.operands)
     if len(nodes) + outputs <= most_nodes and len(nest.inputs) + numbers + others <= most_operands:
         return True
-    # That count took the values which members share for several. Count them exactly.
+    # That estimate counted a value once for each member that uses it. Count exactly instead.
     formulas, operands, _ = nest.composed(is_needed)
     return len(walk(formulas)) + outputs <= most_nodes and len(operands) + others <= most_operands

@@ -1,7 +1,11 @@
-"""Under autocast, a product writes the gradient of its activations in 16 bits, as in PyTorch.
+"""Under autocast, makes products write the gradients of activations in 16 bits, as PyTorch does.
 
-Eager mode has it write float32, which saves a cast. In a graph the cast is free, since it fuses
-into the kernel that reads the gradient. The gradients of weights stay float32.
+    before:  dx = matmul(dy, w, dtype=float32)
+    after:   t = matmul(dy, w); dx = copy(t, float32)
+
+In eager mode the product writes float32, which saves a cast. In a graph the cast is free, because
+it fuses into the kernel that reads the gradient, so only half the bytes go through memory. The
+gradients of weights stay in float32.
 """
 
 from __future__ import annotations
@@ -32,7 +36,7 @@ def run(program: Program) -> None:
 
 
 def _is_weight(value: Value) -> bool:
-    """Outside state, perhaps cast or joined to other state."""
+    """Whether the value is state from outside the graph, or a cast or concatenation of state."""
     if value.producer is None:
         return not (value.is_literal or isinstance(value.home, Cell))
     return value.producer.is_a(Copy, Cat) and all(map(_is_weight, value.producer.reads()))

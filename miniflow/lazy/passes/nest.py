@@ -1,4 +1,13 @@
-"""A loop nest: ops that are to share one kernel, with their operands lined up on its axes."""
+"""Loop nests, the form in which elementwise_fusion.py holds the ops that are to share a kernel.
+
+A *nest* is one loop over a shape, and its *members* are the ops that run in the loop's body. Each
+operand and output is a `Window`, with one stride for each axis of the loop, and a stride of 0 where
+it is broadcast. The *row* is the axes that reductions such as `row_sum` run along, and a *sum* is
+an output that is added up across rows, such as the gradient of a bias.
+
+`nests_of` turns one instruction into a nest, merging.py joins two nests, and `Nest.instruction`
+turns a nest back into a single instruction.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +34,16 @@ from miniflow.primitives.formula.expr import (
     walk,
     with_positions,
 )
-from miniflow.primitives.formula.printing import spelled
 from miniflow.primitives.formula.rows import REDUCTIONS, is_summed
 
 Formulas = tuple[Expr, ...]
-# For each axis of a new nest: the old axis that it is a part of, and the step along that. None
-# stands for an axis that the old nest lacks.
+# Maps a nest to new axes. For each new axis: the old axis that it is a part of, and how far along
+# the old axis one step goes. None stands for an axis that the old nest lacks.
 Placement = list[tuple[int, int] | None]
 
 
 class FusedLoop(TypedFormulas):
-    """The formulas of several ops. An operand or output has the loop's axes, each whole or once."""
+    """The op that runs a nest. An operand has each axis of `shape` at full size or at size 1."""
 
     shape: Shape
     row: Shape
@@ -50,13 +58,9 @@ class FusedLoop(TypedFormulas):
     def loops(self, *metas: Meta) -> list[Loop]:
         return [Loop(self.shape, self.results, self.row)]
 
-    def details(self) -> str:
-        loop = f"# over {list(self.shape)}" + f", in rows along {list(self.row)}" * bool(self.row)
-        return f"{loop}\n{spelled(self.results)}"
-
 
 class Window(NamedTuple):
-    """As a Ref, with a stride for each axis of the nest. It is much quicker to make."""
+    """Like a Ref, but with a stride for each axis of the nest, and much cheaper to create."""
 
     value: Value
     dtype: dtypes.dtype
@@ -70,26 +74,30 @@ class Window(NamedTuple):
 
 
 class Member(NamedTuple):
+    """One op of a nest, with its operands and outputs lined up on the nest's axes."""
+
     instruction: Instruction
     formulas: Formulas
     operands: list[Any]  # each a Window, a number or None
     outputs: list[Window]
-    numbering: Strides | None  # of the elements, if the formulas depend on their positions
+    # Strides that give each element's index, if a formula uses it, as dropout's random mask does.
+    numbering: Strides | None
 
 
 @dataclass(eq=False)
 class Nest:
     shape: Shape  # it has no axes of size 1
     row: Shape
-    members: list[Member]  # each after those that it reads
+    members: list[Member]  # a member comes after the members whose outputs it reads
 
     @functools.cached_property
     def made(self) -> dict[Value, Window]:
+        """The window through which each of the members' results is written."""
         return {y.value: y for member in self.members for y in member.outputs}
 
     @functools.cached_property
     def inputs(self) -> list[Window]:
-        """What it reads from memory, the largest first."""
+        """The windows that the nest reads from memory, the largest first."""
         found = (x for member in self.members for x in member.operands if type(x) is Window)
         outside = dict.fromkeys(x for x in found if x.value not in self.made)
         return sorted(outside, key=lambda x: -self.elements(x))
@@ -104,13 +112,14 @@ class Nest:
         return bool(self.members[-1].instruction.written)
 
     def nodes(self) -> Iterator[Expr]:
-        """Those of each member, so some of them more than once."""
+        """The nodes of all the members' formulas. A node that members share appears for each."""
         return (node for member in self.members for node in _nodes(member.formulas))
 
     def elements(self, window: Window) -> int:
         return math.prod(size for size, stride in zip(self.shape, window.strides) if stride)
 
     def placed(self, shape: Shape, placement: Placement) -> Nest:
+        """The same nest on the axes of `shape`."""
         if placement == [(axis, 1) for axis in range(len(self.shape))]:
             return self
 
@@ -142,9 +151,10 @@ class Nest:
     def composed(
         self, is_needed: Callable[[Value], bool]
     ) -> tuple[Formulas, list[Any], list[Window]]:
-        """The formulas of the outputs that must reach memory, their operands, and those outputs.
+        """Substitute the members' formulas into one another.
 
-        Each member's result keeps its dtype, and so the rounding that it has in eager mode.
+        Returns the formulas of the outputs that must reach memory, their operands, and the outputs.
+        Each member's result keeps its dtype, so it is rounded just as in eager mode.
         """
         results: dict[Value, Expr] = {}
         numbers: dict[object, int] = {}
@@ -173,7 +183,7 @@ class Nest:
         return _applied(formulas, renumbered, None), [operands[x.payload] for x in used], outputs
 
     def instruction(self, is_needed: Callable[[Value], bool]) -> Instruction | None:
-        """One that stands for all the members. None if nothing needs any of them."""
+        """One instruction that does the work of all the members, or None if no output is needed."""
         last = self.members[-1].instruction
         formulas, operands, outputs = self.composed(is_needed)
         if not outputs:
@@ -207,7 +217,7 @@ class Nest:
         return last.like(expr, map(ref, operands), refs)
 
 
-# A model's layers repeat, and so do these.
+# A model's layers repeat, so the same formulas come up many times and are worth caching.
 @functools.lru_cache(4096)
 def _nodes(formulas: Formulas) -> list[Expr]:
     return walk(formulas)
@@ -238,7 +248,7 @@ def loops_of(instruction: Instruction) -> list[Loop]:
 
 
 def nests_of(instruction: Instruction) -> list[Nest]:
-    """Each has the instruction as its one member."""
+    """The ways to run the instruction as a nest in which it is the only member."""
     if isinstance(instruction.expr, Update):
         target, *operands = instruction.operands
         (formula,) = instruction.expr.source.formulas(*map(meta_of, operands))

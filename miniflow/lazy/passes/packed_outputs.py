@@ -1,4 +1,10 @@
-"""Has ops write straight into their part of a concatenation, as dq, dk and dv do."""
+"""Removes a concatenation by having the ops before it write directly into their slices of it.
+
+    before:  dq, dk, dv = attention_grad(...); d = cat([dq, dk, dv])
+    after:   d[:n], d[n:2*n], d[2*n:] = attention_grad(...)
+
+A part is copied into its slice if its op cannot write there, or if something else reads the part.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +17,10 @@ from miniflow.ops.convert import Copy
 
 
 def run(program: Program) -> None:
-    """From here on a value may have several producers, which later passes must allow for."""
+    """After this pass a value may have several producers, which later passes must allow for."""
     users, roots = program.users(), program.roots()
     kept: list[Instruction] = []
-    for instruction in reversed(program.instructions):  # a part may be a concatenation itself
+    for instruction in reversed(program.instructions):  # backwards, for a `cat` inside a `cat`
         if not (isinstance(instruction.expr, Cat) and instruction.outputs[0].meta.numel):
             kept.append(instruction)
             continue
@@ -30,6 +36,7 @@ def run(program: Program) -> None:
 
 
 def _move_output(part: Ref, place: Ref) -> bool:
+    """Make the producer of `part` write to `place` instead. Returns False if it cannot."""
     source = part.value.producer
     if not source or not (source.expr.any_output_strides or source.is_a(Cat)):
         return False

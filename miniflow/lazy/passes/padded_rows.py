@@ -1,6 +1,10 @@
-"""Starts each row of a 16-bit temporary on a 16-byte boundary, where a product makes or reads it.
+"""Pads the rows of a 16-bit intermediate result, so that a GPU's products need not copy it.
 
-Tensor cores need that, so with an odd vocabulary each product would copy the logits first.
+    before:  logits has shape [n, 50257] and strides [50257, 1]
+    after:   logits has shape [n, 50257] and strides [50264, 1]
+
+Tensor cores need each row to start on a 16-byte boundary. Without this pass, a vocabulary of odd
+size would make each product copy the logits first.
 """
 
 from __future__ import annotations
@@ -35,7 +39,7 @@ def _may_pad(instruction: Instruction, output: int) -> bool:
 
 
 def _pad(producer: Instruction, output: int, readers: list[Instruction]) -> None:
-    """Unless some reader writes to the value, or looks at it across the ends of rows."""
+    """Pad the output's rows, unless a reader writes to it or has a view that runs across rows."""
     made = producer.outputs[output]
     width = made.meta.shape[-1]
     places = [
@@ -52,7 +56,7 @@ def _pad(producer: Instruction, output: int, readers: list[Instruction]) -> None
 
 
 def _padded(ref: Ref, width: int) -> Ref | None:
-    """The same elements once the rows have moved apart; None if no strides can show them."""
+    """The window on the same elements after padding, or None if strides cannot describe it."""
     meta, pitch = ref.meta, round_up(width, ALIGNMENT // ref.meta.dtype.itemsize)
     first_row, first_column = divmod(ref.offset // meta.dtype.itemsize, width)
     steps = [divmod(stride, width) for stride in meta.strides]

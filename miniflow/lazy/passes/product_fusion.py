@@ -1,8 +1,13 @@
-"""Attaches formulas to products, so that what lies between need not pass through memory.
+"""Fuses a matrix product with the ops around it, so that intermediate results stay out of memory.
 
-What reads a product becomes its epilogue. Where the product has few rows, so does a write of those
-rows to a cache, and what makes the left operand becomes its prologue. The product's planner says
-what its kernels can take; this file, what the order of the program allows.
+    before:  t = linear(x, w); y = gelu(t)
+    after:   y = linear+gelu(x, w)
+
+An op with formulas that reads a product's result becomes the product's *epilogue*. A product with
+few rows, as in decoding, can also take on a write of those rows to a cache, and a *prologue*: the
+op that computes its left operand, such as a norm. A *group* is a product with the ops attached to
+it so far. The product's planner decides what its kernels can run, and this file decides what the
+order of the program allows. fused_product.py defines the resulting op.
 """
 
 from __future__ import annotations
@@ -14,7 +19,7 @@ from typing import Any
 
 from miniflow.base import devices
 from miniflow.core.call import CACHE_SIZE, Metas, buffers_for
-from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
+from miniflow.lazy.ir import Instruction, Program, Ref, Value, meta_of
 from miniflow.lazy.passes.fused_product import FusedProduct, Link, Member
 from miniflow.lazy.passes.nest import loops_of
 from miniflow.ops.indexing import PutInPlace
@@ -22,7 +27,7 @@ from miniflow.ops.matmul import Matmul
 from miniflow.runtime.backend import backend_of
 from miniflow.runtime.plan import Gpu, Plan
 
-_FARTHEST = 32  # instructions between a product and what it takes on
+_FARTHEST = 32  # the most instructions between a product and an op that is attached to it
 
 Group = list[Instruction]  # in the order of the program
 
@@ -34,7 +39,8 @@ def run(program: Program) -> None:
         for each in program.instructions
         if isinstance(each.expr, Matmul) and each.expr.is_anchor and each.outputs[0].spans_value
     }
-    # Epilogues go first. They are computed once, and a prologue by every block.
+    # An op between two products should be an epilogue, so those are tried first. An epilogue is
+    # computed once, but a prologue is computed again by every block of threads.
     for candidates in (attacher.readers, attacher.writes, attacher.left_maker):
         for product, group in groups.items():
             for candidate in candidates(product, group):
@@ -43,14 +49,14 @@ def run(program: Program) -> None:
 
 
 class _Attacher:
-    """A value may have several makers here, since outputs have been packed."""
+    """Grows the groups. After packed_outputs.py, a value may have several producers (`makers`)."""
 
     def __init__(self, program: Program) -> None:
         self.instructions = program.instructions
         self.users, self.roots = program.users(), program.roots()
         self.overwritten = program.overwritten()
         self.index = {each: index for index, each in enumerate(program.instructions)}
-        self.place = dict(self.index)  # where each will run: a group's members all in one place
+        self.place = dict(self.index)  # where each will run; a group's members share one place
         self.taken: set[Instruction] = set()
         self.makers: defaultdict[Value, list[Instruction]] = defaultdict(list)
         for each in program.instructions:
@@ -84,13 +90,17 @@ class _Attacher:
             self.place.update(dict.fromkeys(joined, place))
 
     def is_of_use(self, group: Group) -> bool:
-        """On a GPU, our kernels may suit even a bare product better than the library's."""
+        """Whether to make a FusedProduct. On a GPU, our kernels may beat cuBLASLt on a bare one."""
         if len(group) > 1:
             return True
         return group[0].outputs[0].meta.device.type == "cuda" and _can_fuse(*self._described(group))
 
     def _is_wired_simply(self, group: Group) -> bool:
-        """Blocks do not wait for one another, so values may take only the kernel's own paths."""
+        """Whether values pass only from prologue to product to epilogue to cache write.
+
+        The blocks of a kernel do not wait for one another, so no other path between members is
+        safe.
+        """
         (product,) = (each for each in group if isinstance(each.expr, Matmul))
         made = {value for each in group for value in each.defines()}
         before = {value for each in group[: group.index(product)] for value in each.defines()}
@@ -112,10 +122,10 @@ class _Attacher:
         return True
 
     def _place_for(self, group: Group) -> int | None:
-        """The first member's place that comes after their makers, and before their readers."""
+        """The first member's place that is after the group's producers and before its readers."""
         places = sorted({self.place[each] for each in group})
         between = self.instructions[places[0] : places[-1]]
-        if len(between) > _FARTHEST or any(_is_fixed(each) for each in between):
+        if len(between) > _FARTHEST or any(each.looks_outside for each in between):
             return None
         makers = (x for each in group for value in each.reads() for x in self.makers.get(value, ()))
         users = (x for each in group for value in each.defines() for x in self.users.get(value, ()))
@@ -129,7 +139,7 @@ class _Attacher:
         return expr, tuple(map(meta_of, operands)), device, backend_of(device).gpu
 
     def _fused(self, group: Group) -> tuple[FusedProduct, list[Any], list[Ref], dict[int, Value]]:
-        """The op, with its operands, its outputs and the values that it writes."""
+        """The group's FusedProduct, with its operands, its outputs and the values it writes."""
         made = [y for each in group for y in each.outputs if y]
         outputs = [y for y in made if self._is_needed(y.value, group)]
         inner = [y for y in made if y not in outputs]
@@ -182,11 +192,6 @@ class _Attacher:
                 value.producer = fused
             placed[self.place[group[0]]] = fused
         return [placed[place] for place in sorted(placed)]
-
-
-def _is_fixed(instruction: Instruction) -> bool:
-    """Nothing moves past it."""
-    return isinstance(instruction.expr, Boundary) or instruction.expr.is_collective
 
 
 @functools.lru_cache(CACHE_SIZE)

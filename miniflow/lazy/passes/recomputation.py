@@ -1,4 +1,11 @@
-"""Activation checkpointing: backward computes a region's values again instead of keeping them."""
+"""Carries out activation checkpointing: backward recomputes values instead of keeping them.
+
+    before:  h = f(x); y = g(h); ...; dh = g_grad(dy, h)
+    after:   h = f(x); y = g(h); ...; h2 = f(x); dh = g_grad(dy, h2)
+
+A *region* is the instructions that one call of `checkpoint` ran, here f and g. A value is *dropped*
+if the forward reads it only inside its region. Its memory is then free until backward.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +29,7 @@ def run(program: Program) -> None:
 
 
 def make_again(program: Program, is_dropped: Callable[[Value], bool]) -> None:
-    """Have backward compute each dropped value of forward itself, just before it first reads it."""
+    """Make backward recompute each dropped value of the forward, just before its first use."""
     again: dict[Value, Value] = {}
     kept: list[Instruction] = []
 

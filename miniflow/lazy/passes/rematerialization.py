@@ -1,6 +1,11 @@
-"""Backward computes a cheap value again, inside the kernel that reads it, instead of keeping it.
+"""Makes backward recompute a cheap value inside the kernel that reads it, instead of keeping it.
 
-That is done where it takes no more memory, and moves no more bytes, than keeping the value.
+    before:  h = x + bias; y = gelu(h); ...; dh = gelu_grad(dy, h)
+    after:   h = x + bias; y = gelu(h); ...; dh = gelu_grad(dy, x + bias)
+
+Unlike recomputation.py, this needs no `checkpoint` from the user. A value is *dropped* only if
+keeping its *sources* (here x and bias) takes about as much memory and traffic or less, compared
+with keeping the value itself. Elementwise fusion then merges the repeated ops into their reader.
 """
 
 from __future__ import annotations
@@ -16,7 +21,7 @@ from miniflow.ops.loop_op import Loop
 from miniflow.primitives.formula.expr import walk
 
 _LONGEST_CHAIN = 8  # ops
-_SLACK = 1.125  # for small operands, such as a bias
+_SLACK = 1.125  # the sources may be this much larger, to allow for small operands such as a bias
 
 
 def run(program: Program) -> None:
@@ -31,12 +36,13 @@ class _Chooser:
         instructions = program.instructions[:end]
         self.overwritten = Program(instructions).overwritten()
         self.pauses = any(isinstance(each.expr, Boundary) for each in instructions)
-        # How many ops without formulas, such as products, lie on the longest way to each op.
+        # An op's depth is the number of ops without formulas, such as products, on the longest path
+        # to it. A reader that is deeper than a value's producer cannot share its kernel.
         self.depths: dict[Instruction | None, int] = {None: 0}
         for each in program.instructions:
             before = max((self.depths.get(x.producer, 0) for x in each.reads()), default=0)
             self.depths[each] = before + (not loops_of(each))
-        # For each dropped value: the kept windows that it is made from, and by how many ops.
+        # For each dropped value: the kept windows that it is computed from, and the number of ops.
         self.sources: dict[Value, tuple[set[Ref], int]] = {}
         for each in instructions:
             if not each.in_backward and (loops := loops_of(each)):
@@ -62,7 +68,7 @@ class _Chooser:
                     self.sources[y.value] = sources, length
 
     def _lasts(self, value: Value) -> bool:
-        """Whether backward is sure to find the value as forward did."""
+        """Whether the value is sure to be unchanged when backward runs."""
         is_state = value.home and not value.is_literal and not isinstance(value.home, Cell)
         may_change = self.pauses and is_state and not self._is_read_by_backward(value)
         return not may_change and value not in self.overwritten
@@ -74,7 +80,10 @@ class _Chooser:
         return bool(value.home) or value in self.roots or self._is_read_by_backward(value)
 
     def _trips(self, value: Value) -> int:
-        """Over the bus, if it is kept: one to read it, and one to write it unless forward must."""
+        """How many extra times the value crosses the memory bus if it is kept for backward.
+
+        It is read once, and it is written once unless the forward has to write it anyway.
+        """
         source = value.producer
         depth = self.depths.get(source, 0)
         leaves_its_kernel = any(
@@ -83,16 +92,16 @@ class _Chooser:
         return 1 if not source or not loops_of(source) or leaves_its_kernel else 2
 
     def _may_drop(self, value: Value) -> bool:
-        """Whether each reader in backward can take the value's formula into its own kernel."""
+        """Whether each reader in backward can fuse the value's formula into its own kernel."""
         for reader in self.users[value]:
             loops = loops_of(reader)
             if loops and math.prod(loops[0].shape) * value.dtype.itemsize > value.nbytes:
-                return False  # it is broadcast, so small to keep and costly to repeat
+                return False  # a broadcast value is cheap to keep and costly to recompute
             if reader.in_backward and (not loops or _tests_equality(loops[0])):
                 return False
         return value not in self.roots
 
 
 def _tests_equality(loop: Loop) -> bool:
-    """A second computation may round another way, which such a test would notice."""
+    """Whether the loop compares floats for equality. A recomputed value may round differently."""
     return any(x.opcode in ("eq", "ne") and x.dtype.is_floating_point for x in walk(loop.given))

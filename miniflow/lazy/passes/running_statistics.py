@@ -1,4 +1,10 @@
-"""Updates the running statistics of all the batch norms together, in place of a launch for each."""
+"""Updates the running statistics of all batch norms together, instead of with one launch each.
+
+    before:  track(layer1); ...; track(layer2); ...; track(layer3)
+    after:   ...; ...; track(layer1, layer2, layer3)
+
+Each update is tiny, and usually nothing reads its result in the same step, so it can wait.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,8 @@ from miniflow.ops.fused.batch_norm import TrackStatistics
 
 def run(program: Program) -> None:
     groups: list[list[Instruction]] = [[]]
-    updated: set[Value] = set()  # by the last group, which cannot wait beyond a reader of these
+    # The values that the last group writes. An instruction that reads one of them ends the group.
+    updated: set[Value] = set()
     for instruction in program.instructions:
         if isinstance(instruction.expr, Boundary) or not updated.isdisjoint(instruction.reads()):
             groups.append([])

@@ -1,4 +1,13 @@
-"""Makes every write safe to do in place, by copying the old value where it is still wanted."""
+"""Makes every write safe to run in place, by first copying an old value that is still needed.
+
+    before:  x2 = add_(x1, 1); y = x1 * 2
+    after:   old = copy(x1); x2 = add_(x1, 1); y = old * 2
+
+In the program a write defines a new value, and the earlier passes may leave a reader of the old
+value after it. In a replay both values have the same memory. If that memory is a home, such as a
+weight's storage, the write stays there and later readers get the copy, as above. If it is a
+temporary, the write goes to the copy instead. This pass runs last, and cannot be turned off.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +19,7 @@ from miniflow.ops.convert import Copy
 
 def run(program: Program) -> None:
     last = program.last_uses()
-    saved: dict[Value, Value] = {}  # old contents of a home, now kept in the arena
+    saved: dict[Value, Value] = {}  # for the old contents of a home, their copy in the arena
     kept: list[Instruction] = []
 
     def copy_of(value: Value) -> Value:

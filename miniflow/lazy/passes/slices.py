@@ -1,6 +1,9 @@
-"""Computes a formula only on the slices that are read of it, so that it fuses with their readers.
+"""Splits an elementwise op whose result is only read in slices, so that it fuses with the readers.
 
-`(x + bias).chunk(2)` becomes `x.chunk(2)` plus `bias.chunk(2)`.
+    before:  a, b = (x + bias).chunk(2)
+    after:   a = x[:n] + bias[:n]; b = x[n:] + bias[n:]
+
+An op cannot fuse with a reader of only part of its result, but each piece can fuse with its reader.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ _MOST_SLICES = 8
 
 
 def run(program: Program) -> None:
-    """From the end, since the slices of one formula are slices of those before it too."""
+    """Walks backwards, since splitting an op means that its operands are read in slices too."""
     fixed = program.roots() | program.overwritten()
     readers: dict[Value, list[Instruction]] = {}
     kept: list[Instruction] = []
@@ -36,23 +39,25 @@ def run(program: Program) -> None:
 
 
 def is_sliceable(instruction: Instruction) -> bool:
+    """Whether the op is elementwise, and its formulas do not depend on an element's position."""
     if not isinstance(instruction.expr, Pointwise) or not instruction.outputs[0].meta.numel:
         return False
     return not depends_on_position(loops_of(instruction)[0].given)
 
 
 def on_windows(instruction: Instruction, operands: list[Any], like: Ref) -> Instruction:
-    """The same formulas on other windows of the operands, with new outputs shaped as `like`."""
+    """The instruction's formulas on other operands, with new outputs shaped as `like`."""
     (loop,) = loops_of(instruction)
     expr = instruction.expr
-    if type(expr) is not Copy:  # other ops choose their dtypes by the shapes of their operands
+    # Fix the dtypes: promotion depends on the operands' shapes, which are about to change.
+    if type(expr) is not Copy:
         expr = TypedFormulas(expr.name, loop.given)
     outputs = [Ref.fresh(like.meta.dense(y.meta.dtype)) for y in instruction.outputs]
     return instruction.like(expr, operands, outputs)
 
 
 def _by_slices(instruction: Instruction, readers: list[Instruction]) -> list[Instruction] | None:
-    """One instruction for each slice that is read, to which this points the readers."""
+    """Make an instruction for each slice that is read, and point the readers at its output."""
     (whole,) = instruction.outputs
     uses = [
         (reader, i, without_repeats(x))

@@ -1,4 +1,8 @@
-"""Carries a window on an op's output over to that op's operands."""
+"""Arithmetic on windows, for the passes that move a slice or a transpose across an op.
+
+A window (`Ref`) is a view of a value: a shape, strides and an offset. If `y = x + b`, and something
+reads the window `y[:, :n]`, then `seen_like` finds the matching windows `x[:, :n]` and `b[:n]`.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,10 @@ from miniflow.lazy.ir import Ref
 
 
 def seen_like(view: Ref, output: Ref, operand: Ref) -> Ref | None:
-    """The window on `operand` that lines up with `view`, as `operand` does with `output`.
+    """The window on `operand` whose elements correspond to those that `view` shows of `output`.
 
-    `output` shows the whole of a value, and `view` any of it. None where no strides can say it.
+    `output` shows the whole of a value, `view` is any window on that value, and `operand`
+    broadcasts to `output`. Returns None if strides cannot describe the result.
     """
     shape = output.meta.shape
     order = memory_order(shape, output.meta.strides)
@@ -28,7 +33,10 @@ def seen_like(view: Ref, output: Ref, operand: Ref) -> Ref | None:
 
 
 def seen_in_part(view: Ref, whole: Ref, axis: int, start: int, part: Ref) -> Ref | None:
-    """The same elements in `part`, which `whole` holds from `start` along `axis`, if it has all."""
+    """The window on `part` with the same elements as `view`, or None if some lie outside `part`.
+
+    `whole` is a concatenation that holds `part` from index `start` along `axis`.
+    """
     shape = whole.meta.shape
     order = [a for a in memory_order(shape, whole.meta.strides) if shape[a] > 1]
     first, along, last = _coordinates(view, [whole.meta.strides[a] for a in order])
@@ -43,8 +51,11 @@ def seen_in_part(view: Ref, whole: Ref, axis: int, start: int, part: Ref) -> Ref
 
 
 def _coordinates(view: Ref, steps: Sequence[int]) -> tuple[list[int], list[list[int]], list[int]]:
-    """On dense axes with these strides: the view's first element, a step along each of its own
-    axes, and its last element. That lies outside the axes if a step wraps around one of them."""
+    """Express a view in the coordinates of a dense tensor whose strides are `steps`.
+
+    Returns the view's first element, one step along each of its axes, and its last element. The
+    last element lies outside the tensor's shape if stepping wraps around one of the tensor's axes.
+    """
 
     def split(distance: int) -> list[int]:
         found = []
@@ -68,7 +79,7 @@ def _window(
 
 
 def window_on(base: Ref, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Ref:
-    """`offset` counts elements from the first of `base`."""
+    """Another window on the value of `base`. `offset` counts elements from the start of `base`."""
     meta = base.meta.view(shape, strides, offset)
     return Ref(base.value, meta, base.offset + offset * meta.dtype.itemsize)
 
@@ -79,7 +90,7 @@ def narrowed(ref: Ref, axis: int, start: int, length: int) -> Ref:
 
 
 def without_repeats(ref: Ref) -> Ref:
-    """Its broadcast axes shrink to size 1."""
+    """The same window, with each broadcast axis shrunk to size 1."""
     meta = ref.meta
     return window_on(
         ref, [n if s else min(n, 1) for n, s in zip(meta.shape, meta.strides)], meta.strides

@@ -1,1 +1,1 @@
-"""Rules that find fused ops in plain forward code. lazy/patterns/rewriter.py says how they work."""
+"""Patterns, which find fused ops in plain forward code. rewriter.py explains how they work."""

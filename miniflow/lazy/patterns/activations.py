@@ -1,4 +1,10 @@
-"""Hand-written tanh-GELU and SiLU, and an activation that gates another tensor."""
+"""Replaces hand-written tanh-GELU and SiLU, and their products with another tensor, by fused ops.
+
+    before:  x * sigmoid(x) * y
+    after:   fused_silu_mul(x, y)
+
+The rules run in turn: the first two find the activation, and `gated` then finds the product.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,7 @@ _GELU_POLYNOMIAL = [0, _SCALE, 0, 0.044715 * _SCALE]
 
 
 def tanh_gelu(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """0.5 * x * (1 + tanh(a * (x + c * x**3))), with the factors and terms in any order."""
+    """Matches 0.5 * x * (1 + tanh(a * (x + c * x**3))), with factors and terms in any order."""
     if not instruction.is_a(MUL):
         return False
     factors = [f for x in rewriter.operands(instruction) for f in x.made_by(MUL) or [x]]
@@ -35,7 +41,7 @@ def tanh_gelu(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _polynomial(use: Use, x: Use, depth: int = 8) -> list[float] | None:
-    """Its coefficients as a polynomial in x, lowest first; None if it is not one."""
+    """The coefficients of `use` as a polynomial in x, lowest first, or None if it is not one."""
     if use.number is not None:
         return [use.number]
     if use.uncast().same_as(x.uncast()):
@@ -57,7 +63,7 @@ def _polynomial(use: Use, x: Use, depth: int = 8) -> list[float] | None:
 
 
 def sigmoid_times_itself(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """x * sigmoid(x)."""
+    """Matches x * sigmoid(x), which is SiLU."""
     if instruction.is_a(MUL):
         for x, gate in either_order(rewriter.operands(instruction)):
             if any(x.same_as(inner) for inner in gate.made_by(SIGMOID)):
@@ -66,7 +72,7 @@ def sigmoid_times_itself(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def gated(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """gelu(x, approximate="tanh") * y, or silu(x) * y."""
+    """Matches gelu(x, approximate="tanh") * y and silu(x) * y."""
     if not instruction.is_a(MUL):
         return False
     for gate, y in either_order(rewriter.operands(instruction)):

@@ -1,7 +1,11 @@
-"""softmax(scale * q @ k.T + mask) @ v, with the mask added, or filled in with -inf or nearly.
+"""Replaces hand-written attention by the fused attention op, which never stores the scores.
 
-Before the mask the scores may be capped, as in cap * tanh(scores / cap).
-Dropout between the two products is left alone: the fused op would drop other elements.
+    before:  softmax(scale * q @ k.T + mask) @ v
+    after:   attention(q, k, v, bias=mask, scale=scale)
+
+The mask may be added, or filled in with -inf or a very negative number. Before the mask, the scores
+may be capped, as in cap * tanh(scores / cap). Dropout between the two products prevents the match,
+because the fused op would drop different elements.
 """
 
 from __future__ import annotations
@@ -18,13 +22,14 @@ from miniflow.ops.arithmetic import ADD, DIV, MASKED_FILL, MUL, WHERE, where
 from miniflow.ops.fused.attention import attention
 from miniflow.ops.matmul import Matmul
 from miniflow.ops.softmax import Softmax
-from miniflow.primitives.attention.problem import MAX_HEAD_SIZE
+from miniflow.primitives.attention.problem import widest_head
 
 _NEARLY_MINUS_INFINITY = -1e4
 _LINKS = (Matmul, MUL, DIV, ADD, MASKED_FILL, WHERE, TANH)
 
 
 def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
+    """Start at the second product, and walk back through the softmax to the first product."""
     if instruction.expr is not Matmul() or instruction.operands[2:] != [None, None]:
         return False
     weights, v, *_ = rewriter.operands(instruction)
@@ -34,7 +39,7 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
 
     scores, scale = rewriter.operands(softmax)[0].uncast(), 1.0
     added: list[tuple[Use, float]] = []
-    hidden: list[tuple[Use, bool]] = []  # a mask, and the value in it that hides a key
+    hidden: list[tuple[Use, bool]] = []  # (mask, whether True in it hides a key)
     fills: list[float] = []
     cap = None
     while (link := scores.producer(*_LINKS)) and not link.is_a(Matmul):
@@ -45,7 +50,7 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
         if link.is_a(MUL, DIV) and (numbers[1] or 0) > 0:
             scale *= numbers[1] if link.is_a(MUL) else 1 / numbers[1]
             scores = operands[0]
-        elif cap is not None:  # inside the tanh, the op can only scale
+        elif cap is not None:  # between product and tanh, the fused op can only scale
             return False
         elif link.is_a(TANH):
             scores, cap = operands[0], scale
@@ -70,13 +75,15 @@ def plain_attention(rewriter: Rewriter, instruction: Instruction) -> bool:
 
     q, k, *_ = rewriter.operands(link)
     alike = {(x.meta.shape[:-2], x.meta.dtype) for x in (q, k, v, weights)}
-    fits = 0 < q.meta.shape[-1] <= MAX_HEAD_SIZE and 0 < v.meta.shape[-1] <= MAX_HEAD_SIZE
+    fits = all(0 < x.meta.shape[-1] <= widest_head(q.meta) for x in (q, v))
     if len(alike) > 1 or not fits or q.meta.ndim > 4 or scores.meta.shape != weights.meta.shape:
         return False
     queries, bias = q.tensor(), _bias(added, hidden, q.meta.dtype)
     if bias is not None:
         bias = _four_axes(bias).expand(-1, -1, -1, k.meta.shape[-1])
-        if is_finite:  # a row that is filled throughout weighs all keys alike, as a zero query does
+        # With a finite fill, a fully masked row weighs all keys equally. The fused op does the same
+        # if that row's query is zero and its keys are all visible.
+        if is_finite:
             blind = ~bias.any(-1, keepdim=True)
             queries, bias = _four_axes(queries).masked_fill(blind, 0), bias | blind
     heads = (_four_axes(x).transpose(1, 2) for x in (queries, k.tensor().mT, v.tensor()))
@@ -100,7 +107,7 @@ def _leads_to_matmul(use: Use, depth: int = 6) -> bool:
 def _bias(
     added: list[tuple[Use, float]], hidden: list[tuple[Use, bool]], dtype: dtypes.dtype
 ) -> Tensor | None:
-    """One mask for the fused op: additive if any part is, else True where a key is seen."""
+    """One mask for the fused op: additive if a mask was added, or else True for a visible key."""
     seen = [~mask.tensor() if hides else mask.tensor() for mask, hides in hidden]
     if not added:
         return math.prod(seen[1:], start=seen[0]) if seen else None

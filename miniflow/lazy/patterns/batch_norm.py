@@ -1,4 +1,10 @@
-"""Has batch norm's kernel take over the residual connection and the ReLU behind it."""
+"""Fuses the residual addition and the ReLU that follow a batch norm into the norm's kernel.
+
+    before:  relu(batch_norm(x) + r)
+    after:   batch_norm(x, residual=r, relu=True)
+
+Either op also fuses without the other. Each saves a pass over the image in memory.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ _RESIDUAL = 3
 
 
 def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """batch_norm(x) + residual."""
+    """Matches batch_norm(x) + residual."""
     terms = rewriter.operands(instruction) if instruction.is_a(ADD) else []
     for y, other in either_order(terms):
         operands = _norm_operands(y)
@@ -27,7 +33,7 @@ def residual(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def relu(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """relu(batch_norm(x)), with or without a residual."""
+    """Matches relu(batch_norm(x)), with or without a residual."""
     if not instruction.is_a(RELU):
         return False
     (y,) = rewriter.operands(instruction)
@@ -36,7 +42,7 @@ def relu(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _norm_operands(y: Use) -> list[Use]:
-    """Those of the norm that made `y`, if it has no ReLU and nothing else reads `y`."""
+    """The operands of the batch norm that made `y`, if it has no ReLU and `y` has no other use."""
     norm = y.producer(BatchNorm)
     is_open = norm and norm.expr is BatchNorm(relu=False) and y.is_only_use
     return y.made_by(BatchNorm) if is_open else []
@@ -45,7 +51,7 @@ def _norm_operands(y: Use) -> list[Use]:
 def _fuse(
     rewriter: Rewriter, last: Instruction, y: Use, fused: BatchNorm, operands: list[Use]
 ) -> bool:
-    """The norm moves down to `last`, so the update of its running statistics must follow it."""
+    """Put the fused norm in the place of `last`, and move its statistics' update down after it."""
     norm: Any = y.ref.value.producer
     instructions = rewriter.tracer.program.instructions
     between = instructions[instructions.index(norm) + 1 :]

@@ -1,4 +1,10 @@
-"""log_softmax, from which one class of each row is gathered, as nll_loss does."""
+"""Replaces a log_softmax from which one class per row is picked by the fused cross-entropy op.
+
+    before:  log_softmax(logits, -1).gather(-1, classes)  # nll_loss gathers like this too
+    after:   -cross_entropy(logits, classes, reduction="none")
+
+The fused op never stores the log-probabilities of the other classes.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,7 @@ from miniflow.ops.softmax import LogSoftmax
 _NO_CLASS = -(2**63)
 
 
-def likelihood(rewriter: Rewriter, instruction: Instruction) -> bool:
+def gathered_log_softmax(rewriter: Rewriter, instruction: Instruction) -> bool:
     gather: Any = instruction.expr
     if not instruction.is_a(Take) or not gather.indexing.is_gather:
         return False

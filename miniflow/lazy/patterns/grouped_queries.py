@@ -1,4 +1,11 @@
-"""Attention on keys and values whose heads were repeated reads them as they were before."""
+"""Lets attention read keys and values directly, where the model code first repeats their heads.
+
+    before:  attention(q, k.repeat_interleave(n, heads), v.repeat_interleave(n, heads))
+    after:   attention(q, k, v)
+
+In grouped-query attention, several query heads share one key head. The fused op supports that
+itself, so the repeated copies are not needed.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +36,11 @@ def repeated_heads(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _before_repeating(use: Use) -> Tensor | None:
-    """Repeating copies a tensor whose fifth axis is broadcast, and merges that into the heads."""
+    """The tensor whose heads were repeated to make `use`, or None.
+
+    In a trace, repeating is a broadcast along a new axis, a copy of that 5-d tensor, and a view
+    that merges the new axis into the heads.
+    """
     copy: Any = use.ref.value.producer
     if not (copy and copy.is_a(Copy) and use.ref.is_whole and copy.outputs[0].meta.is_contiguous):
         return None

@@ -1,4 +1,10 @@
-"""Hand-written layer norm and RMS norm, with their weights and biases."""
+"""Replaces a hand-written layer norm or RMS norm, with its weight and bias, by the fused norm op.
+
+    before:  x * rsqrt(mean(x * x, -1, keepdim=True) + eps) * weight
+    after:   rms_norm(x, weight, eps)
+
+`plain_norm` finds the normalization, and `affine` then moves the weight and the bias into the op.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +19,11 @@ from miniflow.ops.composed.statistics import SQUARED_GAP, UNROUNDED_SQUARE
 from miniflow.ops.fused.norm import Norm, normalize
 from miniflow.ops.reductions import Mean, Sum
 
-GAMMA, BETA = 1, 2  # among the Norm op's operands
+GAMMA, BETA = 1, 2  # the positions of the weight and the bias among Norm's operands
 
 
 def plain_norm(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """z / sqrt(mean(z * z) + epsilon), or z * rsqrt(...), where z may be x - mean(x)."""
+    """Matches z / sqrt(mean(z * z) + epsilon) or z * rsqrt(...), where z may be x - mean(x)."""
     multiplies = instruction.is_a(MUL)
     if not instruction.is_a(MUL, DIV):
         return False
@@ -25,7 +31,7 @@ def plain_norm(rewriter: Rewriter, instruction: Instruction) -> bool:
     for top, root in either_order(rewriter.operands(instruction))[: 2 if multiplies else 1]:
         for radicand in root.made_by(RSQRT if multiplies else SQRT):
             for variance, epsilon in either_order(radicand.uncast().made_by(ADD)):
-                # `weight * z / root` multiplies first.
+                # In `weight * z / root`, the numerator is the product of z and the weight.
                 for z, weight in [(top, None), *either_order(top.made_by(MUL))]:
                     if (y := _normalized(z, variance, epsilon, dtype)) is not None:
                         return rewriter.replace(instruction, y * weight.tensor() if weight else y)
@@ -33,7 +39,7 @@ def plain_norm(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _normalized(z: Use, variance: Use, epsilon: Use, dtype: dtypes.dtype) -> Tensor | None:
-    """z / sqrt(variance + epsilon) by the fused op, if that variance is z's own."""
+    """Compute z / sqrt(variance + epsilon) with the fused op, if `variance` is computed from z."""
     if not z.ref or epsilon.number is None:
         return None
     squared, also_x = _averaged_square(variance)
@@ -49,7 +55,7 @@ def _normalized(z: Use, variance: Use, epsilon: Use, dtype: dtypes.dtype) -> Ten
 
 
 def _row_mean_of(use: Use) -> Use | None:
-    """What `use` is the mean of, along the last axis and with that axis kept."""
+    """Returns x if `use` is x.mean(-1, keepdim=True), or the same as a sum and a division."""
     op: Op
     op, reduced = Mean, use.uncast()
     if (quotient := reduced.made_by(DIV)) and quotient[1].number:
@@ -64,7 +70,7 @@ def _row_mean_of(use: Use) -> Use | None:
 
 
 def _averaged_square(use: Use) -> tuple[Use | None, Use | None]:
-    """z, if `use` is mean(z * z); and x, if it is the variance of x."""
+    """Returns (z, x): z if `use` is mean(z * z), and x if it is the variance of x, or else None."""
     if (squares := _row_mean_of(use)) is None:
         return None, None
     factors = squares.uncast().made_by(SQUARE, UNROUNDED_SQUARE, MUL)
@@ -74,14 +80,14 @@ def _averaged_square(use: Use) -> tuple[Use | None, Use | None]:
 
 
 def _centered(use: Use, difference: Op = SUB) -> Use | None:
-    """x, if `use` is x - mean(x)."""
+    """Returns x if `use` is x - mean(x)."""
     terms = use.uncast().made_by(difference)
     averaged = _row_mean_of(terms[1]) if terms and terms[1].ref else None
     return terms[0] if averaged and terms[0].uncast().same_as(averaged.uncast()) else None
 
 
 def affine(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """norm(x) * gamma, and then + beta."""
+    """Matches norm(x) * gamma or norm(x) + beta, and makes gamma or beta an operand of the norm."""
     slot = GAMMA if instruction.is_a(MUL) else BETA if instruction.is_a(ADD) else None
     for y, row in either_order(rewriter.operands(instruction)) if slot else []:
         norm: Any = y.uncast().producer(Norm)

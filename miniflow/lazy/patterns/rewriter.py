@@ -1,9 +1,13 @@
-"""Rewrites forward ops into fused ones, before they are differentiated.
+"""Applies the patterns, which rewrite forward ops into fused ops before they are differentiated.
 
-A rule looks at an instruction's operands and at what made them. If it likes what it sees it calls
-a functor on the pattern's inputs, as a user would, and has that result take the old one's place,
-both in the program and on the autograd tape. The pattern's inner ops stay until they prove dead,
-so it does no harm if something else uses them.
+A pattern is made of *rules*. A rule is called on each instruction, and looks back from it through
+`Use` objects, which describe an operand and the op that produced it. On a match, the rule calls the
+fused functor on the pattern's inputs, as a user would, and passes the result to `replace`.
+`sigmoid_times_itself` in activations.py is a short example.
+
+The new result takes the old one's place twice: in the program, and on the autograd tape, where a
+*redirect* sends the gradient to the fused op's node. The pattern's inner ops stay in the program
+until dead code is removed, so it does no harm if something else reads them.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ from miniflow.ops.convert import Copy
 from miniflow.ops.creation import filled
 from miniflow.ops.inplace import Overwrite
 
-# Returns whether it replaced the instruction's outputs.
+# A rule returns whether it has replaced the instruction's outputs.
 Rule = Callable[["Rewriter", Instruction], Any]
 
 
@@ -30,12 +34,13 @@ class Rewriter:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.users: dict[Value, list[Instruction]] = {}
-        self.pinned: set[Node] = set()  # the user asks for the gradients of their outputs
+        self.pinned: set[Node] = set()  # nodes whose outputs' gradients the user asks for
         self.redirects: dict[Edge, Edge] = {}
-        self.reached: set[Node] | None = None  # by the backward that is about to run, if one is
-        self.first = 0  # the instructions before this one have been differentiated
+        self.reached: set[Node] | None = None  # the nodes that a coming backward will reach
+        self.first = 0  # earlier instructions are already differentiated, and are left alone
 
     def apply(self, rule: Rule) -> None:
+        """Try a rule on each instruction. The ops that a rule calls are inserted at that place."""
         program = self.tracer.program
         fresh = program.instructions[self.first :]
         del program.instructions[self.first :]
@@ -55,6 +60,7 @@ class Rewriter:
         self.tracer.region = region
 
     def is_observed(self, node: Node | None) -> bool:
+        """Whether the user can see the node's gradient, so that the node must not be fused away."""
         return node is not None and (bool(node.hooks) or node in self.pinned)
 
     def is_reached(self, node: Node | None) -> bool:
@@ -74,12 +80,12 @@ class Rewriter:
         return edge
 
     def replace(self, instruction: Instruction, new: Tensor, index: int = 0) -> bool:
-        """From now on, `new` is the instruction's output number `index`."""
+        """Make `new` take the place of the instruction's output number `index`."""
         old = instruction.outputs[index]
         new = new if new.shape == old.meta.shape else new.reshape(old.meta.shape)
         ref = self.tracer.ref_of(new)
         if not (ref.is_whole and ref.meta.same_layout(old.meta) and new.dtype is old.meta.dtype):
-            new = filled(old.meta, new)  # views of the old output must still fit
+            new = filled(old.meta, new)  # copy to the old layout, which views of it rely on
         old.value.successor = self.tracer.ref_of(new).value
         self.redirect(instruction, new, index)
         return True
@@ -90,14 +96,14 @@ class Rewriter:
             self.redirects[instruction.node, index] = edge
 
     def finish(self, roots: list[Edge]) -> list[Edge]:
-        """Mend the tape behind `roots`, and return their own new edges."""
+        """Apply the redirects to the tape behind `roots`, and return the redirected roots."""
         self.first = len(self.tracer.program.instructions)
         self.reached, roots = None, [self.latest(edge) for edge in roots]
         self._behind(roots)
         return roots
 
     def _behind(self, roots: list[Edge]) -> set[Node]:
-        """The nodes that the roots lead to. On the way, their edges take up the redirections."""
+        """The nodes that the roots lead to. Their edges are redirected along the way."""
         pending, seen = [self.latest(edge)[0] for edge in roots], set()
         while pending:
             if isinstance(node := pending.pop(), Node) and node not in seen:
@@ -108,7 +114,11 @@ class Rewriter:
 
 
 class Use:
-    """An operand of an instruction, with the way that its gradient goes."""
+    """An operand of an instruction, together with the edge along which its gradient goes.
+
+    A match must hold on the tape as well as in the program: `x` and `x.detach()` are the same
+    value, but fusing through the second would create a gradient that the user had cut off.
+    """
 
     def __init__(self, rewriter: Rewriter, operand: Any, edge: Edge | None) -> None:
         self._rewriter, self.operand, self.edge = rewriter, operand, edge
@@ -117,11 +127,11 @@ class Use:
         self.number: Any = operand if type(operand) in (int, float) else None
 
     def tensor(self) -> Any:
-        """The operand, to pass to a functor."""
+        """The operand as a traced tensor, or as the number that it is, to pass to a functor."""
         return self._rewriter.tracer.new_tensor(self.ref, self.edge) if self.ref else self.operand
 
     def constant(self) -> Any:
-        """The number that this is, or that this 0-d tensor holds in every replay; else None."""
+        """The operand's value if it is a number or a constant 0-d tensor, and otherwise None."""
         if not self.ref or self.meta.ndim or self.edge:
             return self.number
         if (storage := Evaluator().storage_of(self.ref.value)) is None:
@@ -133,7 +143,7 @@ class Use:
         return Use(self._rewriter, ref, edge)
 
     def lineage(self) -> Iterator[Edge]:
-        """The gradient's way back through views, up to the op that computed the values."""
+        """The edges that the gradient follows through views, up to the op that made the data."""
         edge = self.edge
         while edge is not None:
             yield edge
@@ -148,7 +158,7 @@ class Use:
                 return
 
     def origin(self) -> Any:
-        """Tells apart uses of one value whose gradients go different ways, as after detach()."""
+        """Where the gradient ends up. This tells x from x.detach(), which share a value."""
         last = [None, *self.lineage()][-1]
         return last and (id(last[0]), last[1])
 
@@ -158,10 +168,11 @@ class Use:
         return self.ref.same_as(other.ref) and self.origin() == other.origin()
 
     def producer(self, *ops: Op, reshaped: bool = False) -> Instruction | None:
-        """The instruction, of one of these ops, whose first output this is.
+        """The instruction whose first output is this operand, if its op is one of `ops`.
 
-        None if anything lies between them: a view (a reshape may, on request), a detach, a hook, or
-        the edge of a checkpoint, across which a fused op would keep more than the user meant to.
+        Returns None if anything lies between the two: a view (except a reshape, with `reshaped`), a
+        detach, a hook, or the border of a checkpoint. A fused op across that border would keep more
+        memory than the user intended.
         """
         source = self.ref and self.ref.value.producer
         if not source or not source.is_a(*ops) or not source.outputs:
@@ -182,7 +193,7 @@ class Use:
         return self._rewriter.operands(source) if source else []
 
     def uncast(self) -> Use:
-        """The floats that this was converted from, by the user or by autocast; else itself."""
+        """The float operand before any casts, whether the user's or autocast's."""
         if not (self.ref and self.meta.dtype.is_floating_point):
             return self
         if operands := self.made_by(Copy):
@@ -190,7 +201,7 @@ class Use:
             return operands[0].uncast() if is_float else self
         source = self.ref.value.producer
         if source and source.is_a(Copy) and not source.node and self.edge:
-            # Dispatch's own casts are not on the tape: the edge leads to the original.
+            # A cast by dispatch has no node on the tape, so the edge already leads to the original.
             source.refresh()
             (original,) = source.operands
             if self.ref.same_as(source.outputs[0]) and edge_meta(self.edge) is original.meta:
@@ -199,9 +210,10 @@ class Use:
 
     @property
     def is_only_use(self) -> bool:
+        """Whether no other instruction reads the operand's value."""
         return len(self._rewriter.users.get(self.ref.value, ())) <= 1
 
 
 def either_order(pair: list[Use]) -> list[tuple[Use, Use]]:
-    """Both readings of a commutative op's operands; none if there was no match."""
+    """Both orders of a commutative op's two operands, or nothing if `made_by` found no match."""
     return [(pair[0], pair[1]), (pair[1], pair[0])] if len(pair) == 2 else []

@@ -1,4 +1,13 @@
-"""Hand-written rotary embedding, with the halves or the neighbours of a head paired up."""
+"""Replaces a hand-written rotary position embedding by the fused rotary op.
+
+    before:  x * cos + cat([-x[..., n:], x[..., :n]], -1) * sin
+    after:   fused_apply_rotary_emb(x, cos=cos, sin=sin)
+
+Rotary rotates pairs of a head's channels, the *leading* and the *trailing* channel of each pair. In
+"plane" mode these are the two halves of the head, and `cat` joins them. In "interval" mode they are
+the even and the odd channels, and `stack` joins them. The *tables* hold the cosines and sines by
+position, with a column for each channel (full width) or for each pair (half width).
+"""
 
 from __future__ import annotations
 
@@ -21,7 +30,7 @@ DEVICES = ("cuda",)
 
 
 class _Pair(NamedTuple):
-    """The leading and the trailing channels of x."""
+    """The tensor x that the leading and the trailing channels come from, and how they pair up."""
 
     x: Use
     mode: str
@@ -38,7 +47,7 @@ class _Product(NamedTuple):
 
 
 def full_width(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """x * cos + join(-trailing, leading) * sin."""
+    """Matches x * cos + join(-trailing, leading) * sin."""
     if not instruction.is_a(ADD):
         return False
     for straight, crossed in either_order(rewriter.operands(instruction)):
@@ -56,7 +65,10 @@ def full_width(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def half_width(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """join(leading * cos - trailing * sin, trailing * cos + leading * sin), or with -sin."""
+    """Matches join(leading * cos - trailing * sin, trailing * cos + leading * sin).
+
+    The same with -sin in place of sin matches too.
+    """
     parts = _joined(rewriter, instruction) if instruction.is_a(Cat) else []
     if not parts:
         return False
@@ -71,7 +83,10 @@ def half_width(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def few_tokens(rewriter: Rewriter, instruction: Instruction) -> bool:
-    """In decoding, all layers can share one row of tables for each token. The rest is a formula."""
+    """In decoding, look up or compute each token's row of the tables outside the rotary op.
+
+    All layers can then share those rows, and what is left of the op is a formula, which can fuse.
+    """
     if not instruction.is_a(Rotary):
         return False
     op, (x, cos, sin, positions, base) = instruction.expr, rewriter.operands(instruction)
@@ -91,7 +106,7 @@ def few_tokens(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _sums_of_products(part: Use) -> list[tuple[_Product, _Product]]:
-    """Every reading of `part` as the sum of two products."""
+    """Every way to read `part` as the sum of two products."""
     terms = part.made_by(ADD, SUB, reshaped=True)
     if len(terms) != 2:
         return []
@@ -110,7 +125,7 @@ def _products(term: Use, sign: int) -> list[_Product]:
 
 
 def _joined(rewriter: Rewriter, join: Instruction) -> list[Use]:
-    """The two like parts of a `cat` or `stack` along the last axis."""
+    """The two parts of a `cat` or `stack` along the last axis, if they have the same shape."""
     parts, whole = rewriter.operands(join), join.outputs[0].meta
     is_last = join.expr.axis == whole.ndim - 1  # type: ignore[attr-defined]
     alike = len(parts) == 2 and parts[0].meta.shape == parts[1].meta.shape
@@ -118,7 +133,7 @@ def _joined(rewriter: Rewriter, join: Instruction) -> list[Use]:
 
 
 def _pair(leading: Use, trailing: Use, join: Instruction | None) -> _Pair | None:
-    """The tensor that these are the two halves of, or the even and odd channels of."""
+    """Find the tensor of which these are the two halves, or the even and the odd channels."""
     if not (join and leading.ref and trailing.ref) or leading.ref.value is not trailing.ref.value:
         return None
     half, is_stack = trailing.meta, join.outputs[0].meta.ndim > trailing.meta.ndim
@@ -133,7 +148,7 @@ def _pair(leading: Use, trailing: Use, join: Instruction | None) -> _Pair | None
     if not (apart and step) or (is_stack and half.strides[-1] % 2):
         return None
     meta = leading.meta.view((*half.shape[:-1], 2 * half.shape[-1]), (*half.strides[:-1], step))
-    # The tape must hold that very tensor, behind both parts.
+    # The gradients of both parts must lead to that same tensor on the tape.
     theirs = {(id(edge[0]), edge[1]) for edge in trailing.lineage()}
     common = [edge for edge in leading.lineage() if (id(edge[0]), edge[1]) in theirs]
     edge = next((edge for edge in common if edge_meta(edge).same_layout(meta)), None)

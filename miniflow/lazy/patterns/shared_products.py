@@ -1,6 +1,9 @@
-"""Products of one tensor with several weights, such as q, k and v, become one product.
+"""Merges the products of one tensor with several weights, such as q, k and v, into one product.
 
-So do their gradients, and the tensor's gradient then needs no additions.
+    before:  q = linear(x, wq); k = linear(x, wk); v = linear(x, wv)
+    after:   q, k, v = linear(x, cat([wq, wk, wv])).split(sizes, -1)
+
+The products in backward merge too, and the gradient of x then needs no additions.
 """
 
 from __future__ import annotations
@@ -46,10 +49,10 @@ def shared_operand(rewriter: Rewriter, instruction: Instruction) -> bool:
 
 
 def _kind(rewriter: Rewriter, product: Instruction) -> object:
-    """What must be equal in products that merge. None for one that cannot."""
+    """A key that is equal for products that can merge, or None if this product cannot merge."""
     if not product.is_a(Linear(), Matmul()) or product.outputs[0].value.successor:
         return None
-    # A weight that the loss does not depend on must be left without a gradient.
+    # A product that the loss does not depend on stays apart, since its weight must get no gradient.
     node = product.node
     if rewriter.is_observed(node) or not rewriter.is_reached(node) or product.in_backward:
         return None
@@ -65,11 +68,14 @@ def _kind(rewriter: Rewriter, product: Instruction) -> object:
 
 
 def _pays(x: Use, weights: tuple[Use, ...], sizes: list[int], has_shadow: bool) -> bool:
-    """Joining the weights costs a copy a step, unless `weight_shadows` keeps them side by side."""
+    """Whether merging gains more than it costs to concatenate the weights at every step.
+
+    The concatenation is free if `weight_shadows` keeps the weights' 16-bit copies side by side.
+    """
     rows, on_gpu = math.prod(x.meta.shape[:-1]), x.meta.device.type == "cuda"
     if on_gpu:
         if any(size * x.meta.dtype.itemsize % ALIGNMENT for size in sizes):
-            return False  # apart, `padded_rows` can align each result for the tensor cores
+            return False  # unmerged, `padded_rows` can align each result for the tensor cores
         return has_shadow or rows >= (8192 if x.meta.dtype in dtypes.HALF_FLOATS else 1024)
     is_small = sum(use.meta.numel for use in weights) <= _SMALL_WEIGHTS
     return rows >= (8 if is_small else 1024)

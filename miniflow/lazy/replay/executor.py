@@ -1,4 +1,10 @@
-"""Replays a compiled program: the same steps as eager mode, at addresses that never change."""
+"""Replays a compiled program: the same steps as in eager mode, at addresses that never change.
+
+`schedule` plans each instruction, and gives each temporary an offset in the arena. An `Executor`
+binds those plans to real addresses. A *stretch* is a run of instructions between boundaries, such
+as a compiled function's forward or its backward. The backend turns each stretch into a native loop
+on the CPU, or a CUDA graph on a GPU.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ from miniflow.base.errors import TracingError
 from miniflow.base.meta import Meta
 from miniflow.core.call import make_plan, prepare
 from miniflow.core.live import Live
-from miniflow.core.modes import are_deterministic_algorithms_enabled, switched, thread
+from miniflow.core.modes import switched, thread
 from miniflow.core.tensor import Tensor, wrap
 from miniflow.lazy.capture.tracer import Cell
 from miniflow.lazy.ir import Boundary, Instruction, Program, Ref, Value, meta_of
@@ -26,14 +32,14 @@ from miniflow.runtime.storage import Storage
 
 
 class Schedule(NamedTuple):
-    """All that is decided about a replay before any memory is taken."""
+    """Everything about a replay that is decided before any memory is allocated."""
 
     device: devices.device  # the GPU, if there is one
-    plans: list[Plan | None]  # each instruction's; a boundary has none
+    plans: list[Plan | None]  # for each instruction; None for a boundary
     side_work: dict[int, SideWork]
     blocks: Blocks
     arena_bytes: int
-    host_bytes: int  # of a second arena, for what a GPU's graph computes on the CPU
+    host_bytes: int  # the size of a second arena, for what a GPU's program computes on the CPU
 
 
 def schedule(program: Program, disabled: frozenset[str]) -> Schedule:
@@ -60,11 +66,12 @@ def plan_of(instruction: Instruction, device: devices.device, gpu: Gpu | None) -
 
 
 def _bound(plan: Plan, arguments: Arguments, name: str, work: SideWork | None) -> BoundPlan:
+    """Bind a plan to its arguments, along with its rival: an alternative that tuning may pick."""
     bound = BoundPlan(plan.steps, arguments, name)
     if work:
         bound = bound._replace(overlaps=work.leeway, first_overlapping=work.first_step)
     if rival := plan.rival:
-        if work and work.first_step:  # only a tail that makes the same results can take its place
+        if work and work.first_step:  # the rival overlaps only if its tail has the same outputs
             is_alike = plan.tail and rival.tail and plan.tail.outputs == rival.tail.outputs
             work = (
                 work._replace(first_step=rival.tail.first_step) if rival.tail and is_alike else None
@@ -74,22 +81,23 @@ def _bound(plan: Plan, arguments: Arguments, name: str, work: SideWork | None) -
 
 
 def _on_the_host(bound: BoundPlan) -> BoundPlan:
-    """The CPU's steps, as one that a GPU's replay makes between two of its pieces."""
+    """Wrap a CPU plan as one host step, for which a GPU's replay pauses between CUDA graphs."""
     launch = backend_of(devices.CPU).launcher(bound.steps)
     return bound._replace(steps=[HostStep(bound.name, lambda arguments: launch(*arguments))])
 
 
 class Executor:
-    """One arena, and a replay for each stretch of the program between its boundaries."""
+    """A program bound to the addresses of one arena, with a replay for each of its stretches."""
 
-    def __init__(self, program: Program, disabled: frozenset[str]) -> None:
-        self.program = program
-        self.device, plans, side, self.blocks, self.arena_bytes, host_bytes = schedule(
-            program, disabled
-        )
-        self._backend = backend_of(self.device)
-        self._arenas = {devices.CPU: backend_of(devices.CPU).allocate(host_bytes)}
-        self._arenas[self.device] = self._backend.allocate(self.arena_bytes)
+    def __init__(
+        self,
+        program: Program,
+        schedule: Schedule,
+        arenas: dict[devices.device, Storage],
+        tune: bool,
+    ) -> None:
+        self.device, plans, side, self.blocks, *_ = schedule
+        self._backend, self._arenas = backend_of(self.device), arenas
         self._input_memory: dict[Cell, Storage] = {}
 
         operands = (x for instruction in program.instructions for x in instruction.operands)
@@ -105,8 +113,6 @@ class Executor:
             arguments.append(arena.address + (workspace.offset if workspace else 0))
             bound = _bound(plan, arguments, instruction.expr.name, side.get(position))
             self.stretches[-1].append(bound if plan.device is self.device else _on_the_host(bound))
-        # Timings differ from run to run, and so would the rounding of the algorithms they pick.
-        tune = "autotune" not in disabled and not are_deterministic_algorithms_enabled()
         if tune:
             self.stretches = list(map(self._backend.quickest, self.stretches))
         self._replays = [self._backend.replayer(plans, tune) for plans in self.stretches]
@@ -126,7 +132,7 @@ class Executor:
         return self._input_memory[value.home]
 
     def tensor(self, ref: Ref) -> Tensor:
-        """A look at the memory that a replay uses for `ref`."""
+        """A real tensor over the memory that a replay uses for `ref`."""
         start = 0 if ref.value.home else self.blocks.of_values[ref.value].offset
         return wrap(self._home(ref.value), ref.meta, start + ref.offset)
 
@@ -144,19 +150,26 @@ class Executor:
             self._replays[stretch]()
 
     def _bring_up_to_date(self) -> None:
+        """Send the live numbers, and recast any weight that is newer than its 16-bit shadow."""
         self._numbers.refresh()
         if [master.version for master in self._masters] != self._shadowed_versions:
             with switched(grad_enabled=False):
                 for (master, copy), version in zip(self._shadows, self._shadowed_versions):
                     if master._storage.version != version:
                         copy.copy_(master)
+            # Programs share the shadows, and autograd checks their versions. A shadow's version is
+            # set to the sum of its masters' versions, so it moves only if a weight has changed.
+            for _, copy in self._shadows:
+                copy._storage.version = 0
+            for master, copy in self._shadows:
+                copy._storage.version += master._storage.version
         for storage in self._written:
             storage.version += 1
         self._shadowed_versions = [master.version for master in self._masters]
 
 
 class _LiveNumbers:
-    """A block of device memory that holds the live numbers, sent in one copy before each replay."""
+    """Device memory that holds the live numbers. One copy fills it before each replay."""
 
     def __init__(self, numbers: Sequence[Live], device: devices.device) -> None:
         unique = {id(number): number for number in numbers}

@@ -1,4 +1,9 @@
-"""Gives every temporary a place in one arena. Values that never live at once share memory."""
+"""Gives every temporary an offset in the arena, reusing memory wherever lifetimes allow.
+
+A *position* is an instruction's index in the program. A *block* is memory that is in use over a
+range of positions, for a value or for a plan's workspace. `find_blocks` works out those ranges, and
+lets an op overwrite an operand that nothing reads later. `place` then packs the blocks.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from miniflow.runtime.plan import BLOCK_ALIGNMENT, Plan, round_up
 
 @dataclass(eq=False)
 class Block:
-    """Memory that is in use from one position to another, both included."""
+    """Memory that is in use from position `first` to position `last`, both included."""
 
     device: devices.device
     nbytes: int
@@ -25,14 +30,14 @@ class Block:
 
 
 class Blocks(NamedTuple):
-    of_values: dict[Value, Block]  # a value made in place has its predecessor's
+    of_values: dict[Value, Block]  # a value that is computed in place shares its operand's block
     of_workspaces: dict[int, Block]  # by position
 
     def distinct(self) -> list[Block]:
         return list(dict.fromkeys([*self.of_values.values(), *self.of_workspaces.values()]))
 
     def used_at(self, position: int, values: list[Value]) -> set[Block]:
-        """Those of the values, and the workspace."""
+        """The blocks of these values, and of the workspace of the instruction at `position`."""
         found = map(self.of_values.get, values)
         return set(filter(None, (*found, self.of_workspaces.get(position))))
 
@@ -62,8 +67,9 @@ def find_blocks(program: Program, plans: Sequence[Plan | None], in_place: bool) 
 def place(blocks: list[Block], reuse: bool) -> int:
     """Set each block's offset, and return the arena's size.
 
-    The arena fills from the bottom. The next block is the one that would come to rest lowest on
-    those that it shares a moment with; among equals, the largest in bytes times lifetime.
+    Picture the blocks as rectangles, with time across and bytes up, that are dropped in one by one.
+    A block comes to rest on the placed blocks whose lifetimes overlap its own. The next block is
+    the one that would rest lowest. A tie goes to the largest area, which is bytes times lifetime.
     """
     blocks = sorted(blocks, key=lambda block: block.nbytes * (block.first - block.last - 1))
     firsts = np.array([block.first if reuse else 0 for block in blocks])
@@ -78,7 +84,7 @@ def place(blocks: list[Block], reuse: bool) -> int:
 
 
 def bytes_in_use(blocks: list[Block], positions: int) -> np.ndarray:
-    """At each position of the program."""
+    """The total size of the live blocks at each position of the program."""
     in_use = np.zeros(positions, np.int64)
     for block in blocks:
         in_use[block.first : block.last + 1] += block.nbytes
@@ -86,7 +92,7 @@ def bytes_in_use(blocks: list[Block], positions: int) -> np.ndarray:
 
 
 def _donor(instruction: Instruction, dying: set[Value]) -> Value | None:
-    """An operand's value that ends here, and that the op can overwrite with its first output."""
+    """An operand's value that is last read here, and whose memory the first output can reuse."""
     output = instruction.outputs[0] if instruction.outputs else None
     if not output or not output.spans_value:
         return None

@@ -1,7 +1,9 @@
-"""Picks the work that a GPU can do beside the rest: that whose results are not wanted soon.
+"""Picks the work that a GPU can run on a second stream, because its results are not needed soon.
 
-In training these are the gradients of weights and biases, which only the optimizer reads. On a
-second stream they fill the gaps that the chain of input gradients leaves.
+In training, this *side work* is the gradients of weights and biases, which only the optimizer
+reads. On a second stream it fills the gaps that the chain of input gradients leaves. The *leeway*
+of side work is the number of instructions after which the main stream waits for it. Its memory
+cannot be reused until then.
 """
 
 from __future__ import annotations
@@ -15,30 +17,30 @@ from miniflow.lazy.ir import Boundary, Program, Value
 from miniflow.lazy.replay.memory import Block, Blocks, bytes_in_use
 from miniflow.runtime.plan import Plan
 
-LEEWAY = 8  # ops, at most. Until then the work's operands cannot be freed.
+LEEWAY = 8  # the longest leeway of work that holds much memory
 _LEAST_LEEWAY = 3
-_SMALL = 1 << 20  # bytes that are not worth saving
+_SMALL = 1 << 20  # so few bytes are not worth saving
 
 
 class SideWork(NamedTuple):
-    """A whole op, or its plan's tail, such as the second stage of a sum."""
+    """A whole op, or only its plan's last steps (the tail), such as the second stage of a sum."""
 
     first_step: int
     blocks: set[Block]
-    leeway: int  # the op so many places further on waits for it
+    leeway: int  # the op this many positions later waits for the work
 
 
 def choose_side_work(
     program: Program, plans: Sequence[Plan | None], blocks: Blocks
 ) -> dict[int, SideWork]:
-    """By position. Its blocks are kept until the main stream waits for it.
+    """The side work by position. Also extends its blocks' lives until the main stream waits.
 
-    Each wait holds that stream up, so small work is awaited as late as can be. Work stays on the
-    main stream if keeping its blocks would raise the peak of memory by more than a little.
+    Each wait stalls the main stream, so work with little memory is awaited as late as possible.
+    Work stays on the main stream if keeping its blocks would raise peak memory by over a little.
     """
     in_use = bytes_in_use(blocks.distinct(), len(program.instructions) + 1)
     limit, chosen = in_use.max() + min(_SMALL, in_use.max() // 16), {}
-    for position, work in _unhurried(program, plans, blocks).items():
+    for position, work in _deferrable_work(program, plans, blocks).items():
         is_small = sum(block.nbytes for block in work.blocks) <= _SMALL
         for leeway in [work.leeway] * is_small + [min(work.leeway, LEEWAY)]:
             join, extra = position + leeway, np.zeros(leeway + 1, np.int64)
@@ -53,10 +55,10 @@ def choose_side_work(
     return chosen
 
 
-def _unhurried(
+def _deferrable_work(
     program: Program, plans: Sequence[Plan | None], blocks: Blocks
 ) -> dict[int, SideWork]:
-    """Backward's work whose results nothing reads soon, and whose operands nothing overwrites."""
+    """The work in backward whose results are not read soon, nor its operands overwritten soon."""
     count = len(program.instructions)
     next_read: dict[object, int] = {}
     next_write: dict[object, int] = {}

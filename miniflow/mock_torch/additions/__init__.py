@@ -1,4 +1,4 @@
-"""What works under the name `torch` alone, because only PyTorch's libraries ask for it."""
+"""Names that exist under `torch` but not under `miniflow`, because only libraries need them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from miniflow.mock_torch.additions import (
 from miniflow.nn.modules import state
 from miniflow.ops.convert import contiguous_format, parse_to_arguments
 
-# miniflow's engine, where PyTorch has something else of that name, or nothing.
+# miniflow's own packages. PyTorch either lacks these names or uses them for something else.
 NOT_MIRRORED = {
     f"torch.{name}"
     for name in [
@@ -38,7 +38,7 @@ NOT_MIRRORED = {
     ]
 }
 
-# Modules of PyTorch whose names miniflow keeps in another.
+# PyTorch modules whose contents miniflow keeps in a module with a different name.
 MOVED = {
     "torch.amp.autocast_mode": "miniflow.amp",
     "torch.amp.grad_scaler": "miniflow.amp",
@@ -66,7 +66,7 @@ def _parse_to(*args: Any, device: Any = None, dtype: Any = None, **flags: Any) -
     return *place, flags.get("non_blocking", False), flags.get("memory_format")
 
 
-# By module, the names that come before miniflow's own.
+# For each `torch.*` module, the added names. They take precedence over miniflow's own names.
 ADDITIONS: dict[str, dict[str, Any]] = {
     "torch": _public(top_level)
     | _public(spectra)
@@ -84,7 +84,7 @@ ADDITIONS: dict[str, dict[str, Any]] = {
         "_IncompatibleKeys": state.IncompatibleKeys,
     },
     "torch.nn.modules.linear": {"NonDynamicallyQuantizableLinear": nn.Linear},
-    # Nothing that a file names is ever called, so no global is ever on the list.
+    # `load` never calls anything that a file names, so the list of safe globals is always empty.
     "torch.serialization": {"clear_safe_globals": lambda: None, "get_safe_globals": list},
     "torch.torch_version": {"TorchVersion": top_level.TorchVersion},
     "torch.types": {"Device": Any, "Number": int | float | bool},

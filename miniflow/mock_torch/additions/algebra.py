@@ -18,11 +18,15 @@ from miniflow.base.errors import require
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    """The X for which A @ X = B, or without `left` X @ A = B. Only one triangle of A is read."""
+    """Solve A @ X = B for X, or X @ A = B with `left=False`. Only one triangle of A is read."""
     if not left:
         return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
     fits = min(A.ndim, B.ndim) >= 2 and A.shape[-2] == A.shape[-1] == B.shape[-2]
-    require(fits, f"solve_triangular: shapes {tuple(A.shape)} and {tuple(B.shape)} do not fit")
+    require(
+        fits,
+        f"solve_triangular: A must be square and have as many rows as B, "
+        f"got A of shape {tuple(A.shape)} and B of shape {tuple(B.shape)}",
+    )
     with flow.autocast(A.device.type, enabled=False):
         if upper:
             return _solve_lower(A.flip(-2, -1), B.flip(-2), unitriangular).flip(-2)
@@ -30,7 +34,7 @@ def solve_triangular(
 
 
 def _solve_lower(a: Tensor, b: Tensor, has_unit_diagonal: bool) -> Tensor:
-    """The upper half of the rows first, and then the lower half with those taken out."""
+    """Solve for the top half of the rows, subtract their share, and then solve for the rest."""
     if (size := a.shape[-1]) <= 1:
         return b / (flow.ones_like(a) if has_unit_diagonal else a) if size else b.clone()
     half = size // 2
@@ -40,7 +44,10 @@ def _solve_lower(a: Tensor, b: Tensor, has_unit_diagonal: bool) -> Tensor:
 
 
 def _cholesky(matrix: Tensor) -> Tensor:
-    """The lower L with L @ L.mT = matrix, which has a NaN unless that is positive definite."""
+    """The lower-triangular L with L @ L.mT = matrix.
+
+    L contains a NaN unless the matrix is positive definite.
+    """
     source = matrix.detach().double()
     factor = flow.zeros_like(source)
     for i in range(source.shape[-1]):
@@ -55,7 +62,7 @@ def _is_positive_definite(matrix: Tensor) -> Tensor:
 
 
 class MultivariateNormal:
-    """It can only be sampled from."""
+    """A multivariate normal distribution that supports only `sample`."""
 
     def __init__(self, loc: Tensor, covariance_matrix: Tensor) -> None:
         self.loc, self._factor = loc, _cholesky(covariance_matrix)
@@ -63,6 +70,7 @@ class MultivariateNormal:
         require(is_valid, "MultivariateNormal: the covariance must be positive definite")
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draw samples, with `sample_shape` as their leading dims."""
         shape = (*sample_shape, *flow.broadcast_shapes(self.loc.shape, self._factor.shape[:-1]))
         noise = flow.randn(*shape, 1, dtype=self.loc.dtype, device=self.loc.device)
         return self.loc.detach() + (self._factor @ noise).squeeze(-1)

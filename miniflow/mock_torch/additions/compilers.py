@@ -1,4 +1,7 @@
-"""Hints and questions for PyTorch's compilers. Our tracer runs any Python, and needs no hint."""
+"""Stand-ins for the hints and queries that libraries address to PyTorch's compilers.
+
+Most of them do nothing, because miniflow's tracer runs any Python and needs no hints.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from miniflow import cat, compiler, cuda, jit
+from miniflow.mock_torch.additions.machine import answer_no
 from miniflow.mock_torch.additions.pytree import tree_leaves, tree_map
 
 
@@ -17,11 +21,7 @@ def _unchanged(marked: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 def _hint(*args: Any, **kwargs: Any) -> None:
-    """Takes a promise about shapes or addresses, which a graph checks at each call anyway."""
-
-
-def _no() -> bool:
-    return False
+    """Ignore a hint about shapes or addresses: a graph checks both at each call anyway."""
 
 
 def _holds(condition: object) -> bool:
@@ -32,7 +32,10 @@ def _holds(condition: object) -> bool:
 def _associative_scan(
     combine_fn: Callable[[Any, Any], Any], xs: Any, dim: int, combine_mode: str = "pointwise"
 ) -> Any:
-    """Compiled state-space models use it. Each round doubles the reach of every running result."""
+    """A parallel prefix scan, which compiled state-space models use.
+
+    Each round doubles `reach`, the number of elements that every partial result covers.
+    """
     length, reach = tree_leaves(xs)[0].shape[dim], 1
 
     def part(start: int, count: int) -> Any:
@@ -47,7 +50,7 @@ def _associative_scan(
 _MARKERS: dict[str, Callable[..., Any]] = {
     "allow_in_graph": _unchanged,
     "assume_constant_result": _unchanged,
-    "disable": _unchanged,
+    "disable": compiler.disable,
     "is_compiling": compiler.is_compiling,
     "is_dynamo_compiling": compiler.is_compiling,
 }
@@ -55,7 +58,7 @@ _DYNAMO_HINTS = ("graph_break", "mark_dynamic", "mark_static", "mark_static_addr
 
 ADDITIONS: dict[str, dict[str, Any]] = {
     "torch.compiler": _MARKERS
-    | {"cudagraph_mark_step_begin": _hint, "is_exporting": _no, "reset": _hint},
+    | {"cudagraph_mark_step_begin": _hint, "is_exporting": answer_no, "reset": _hint},
     "torch._dynamo": _MARKERS | dict.fromkeys((*_DYNAMO_HINTS, "maybe_mark_dynamic"), _hint),
     "torch._dynamo._trace_wrapped_higher_order_op": {
         "TransformGetItemToIndex": contextlib.nullcontext
@@ -69,7 +72,7 @@ ADDITIONS: dict[str, dict[str, Any]] = {
     }
     | {"is_built": cuda.is_available},
     "torch.fx": {"wrap": _unchanged},
-    "torch.fx._symbolic_trace": {"is_fx_tracing": _no},
+    "torch.fx._symbolic_trace": {"is_fx_tracing": answer_no},
     "torch.fx.experimental": {},
     "torch.fx.experimental.symbolic_shapes": dict.fromkeys(
         ("guard_or_false", "guard_or_true", "statically_known_true"), _holds
@@ -81,7 +84,7 @@ ADDITIONS: dict[str, dict[str, Any]] = {
         "interface": jit.script,
         "script_if_tracing": jit.script,
     },
-    "torch.onnx": {"is_in_onnx_export": _no, "register_custom_op_symbolic": _hint},
+    "torch.onnx": {"is_in_onnx_export": answer_no, "register_custom_op_symbolic": _hint},
     "torch.onnx.symbolic_helper": {"parse_args": lambda *kinds: _unchanged},
     "torch.overrides": dict.fromkeys(
         ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"),

@@ -1,4 +1,4 @@
-"""`torch.library`'s custom ops, each of which is a Python function with a gradient of its own."""
+"""`torch.library`'s custom ops. Each becomes a Python function with its own gradient."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     return nn.functional.grouped_mm(input, weight, offs=offs)
 
 
-# These are defined by reading values, which no graph can do, and miniflow has the same op.
+# The library's definitions of these ops read tensor values, which a graph cannot do. miniflow has
+# equivalent ops, and runs those instead.
 _BUILT_IN = {"transformers::grouped_mm_fallback": _grouped_mm}
 
 
 class CustomOp:
+    """A Python function that runs as an `autograd.Function`, with a registered backward."""
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._name, self._function, self.default = name, function, self
@@ -50,11 +53,12 @@ class CustomOp:
         raise RuntimeError(f"the custom op {self._name} has no gradient: use register_autograd")
 
     def register_autograd(self, backward: Any, *, setup_context: Any = None) -> None:
+        """Set the op's backward, and the function that saves what the backward needs."""
         self._backward = backward
         self._setup_context = setup_context or (lambda *args, **kwargs: None)
 
     def register_fake(self, function: Any) -> Any:
-        """A graph traces the op's own Python, so it needs no other account of its shapes."""
+        """Ignore the shape function: a graph finds the shapes by tracing the op's Python."""
         return function
 
 
@@ -62,7 +66,7 @@ class _Ops(SimpleNamespace):
     """`torch.ops`, or one of its namespaces. PyTorch's own ops there are placeholders."""
 
     def load_library(self, path: str) -> None:
-        """torchvision, for one, then does without its compiled ops."""
+        """Raise OSError, after which libraries such as torchvision skip their compiled ops."""
         raise OSError(f"torch.ops.load_library: {path} needs PyTorch's own library")
 
     def __getattr__(self, name: str) -> Any:
@@ -75,7 +79,10 @@ OPS = _Ops()
 
 
 def custom_op(name: str, fn: Any = None, /, *, mutates_args: Any, **hints: Any) -> Any:
-    """The hints (`schema`, `device_types`, `tags`) are for PyTorch's dispatcher."""
+    """Wrap `fn` as a `CustomOp`, and publish it in `torch.ops` under `name` ("namespace::op").
+
+    The hints (`schema`, `device_types`, `tags`) are for PyTorch's dispatcher, and are ignored.
+    """
     if fn is None:
         return functools.partial(custom_op, name, mutates_args=mutates_args)
     namespace, _, own_name = name.partition("::")
@@ -85,6 +92,7 @@ def custom_op(name: str, fn: Any = None, /, *, mutates_args: Any, **hints: Any) 
 
 
 def register_autograd(op: str | CustomOp, backward: Any, /, *, setup_context: Any = None) -> None:
+    """Set the backward of a custom op, which is given as an object or by its name."""
     found: Any = functools.reduce(getattr, op.split("::"), OPS) if isinstance(op, str) else op
     found.register_autograd(backward, setup_context=setup_context)
 

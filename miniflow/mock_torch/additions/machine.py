@@ -1,4 +1,4 @@
-"""Answers to the probes with which libraries choose a device, or a folder for downloads."""
+"""Answers the queries with which libraries choose a device, or a folder for downloads."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from miniflow.mock_torch.additions.top_level import __version__
 from miniflow.runtime.cpu import INSTRUCTION_SET
 
 
-def _no(*args: Any) -> bool:
+def answer_no(*args: Any) -> bool:
     return False
 
 
 class _CudaVersion(dict[str, Any]):
-    """`version.cuda` is asked for late, since looking for a GPU starts its driver."""
+    """The names of `torch.version`. `cuda` is found lazily: probing for a GPU starts its driver."""
 
     def __getitem__(self, name: str) -> Any:
         return "13.0" if name == "cuda" and cuda.is_available() else super().__getitem__(name)
@@ -58,13 +58,14 @@ def _on_gpu(device: Any) -> Iterator[None]:
         cuda.set_device(before)
 
 
-# transformers describes its parallel plans with these as it is imported. Applying one raises.
+# transformers creates these tensor placements at import, to describe its tensor-parallel plans.
+# Applying a plan raises.
 _PLACEMENTS = {
     name: dataclasses.make_dataclass(name, fields, frozen=True)
     for name, fields in {"Partial": [], "Replicate": [], "Shard": ["dim"]}.items()
 }
 
-_NOT_THERE = {"is_available": _no, "device_count": int}
+_NOT_THERE = {"is_available": answer_no, "device_count": int}
 
 ADDITIONS: dict[str, dict[str, Any]] = {
     "torch.version": _CudaVersion(__version__=__version__, cuda=None, hip=None, xpu=None),
@@ -83,18 +84,18 @@ ADDITIONS: dict[str, dict[str, Any]] = {
     },
     "torch.amp": {"is_autocast_available": ("cpu", "cuda").__contains__},
     "torch.backends.cpu": {"get_cpu_capability": INSTRUCTION_SET.upper},
-    "torch.backends.mkl": {"is_available": _no},
-    "torch.backends.mkldnn": {"is_available": _no},
-    "torch.backends.mps": {"is_macos_or_newer": _no},
-    "torch.backends.opt_einsum": {"is_available": _no},
-    "torch.cuda": _RANDOM | {"device": _on_gpu, "is_current_stream_capturing": _no},
+    "torch.backends.mkl": {"is_available": answer_no},
+    "torch.backends.mkldnn": {"is_available": answer_no},
+    "torch.backends.mps": {"is_macos_or_newer": answer_no},
+    "torch.backends.opt_einsum": {"is_available": answer_no},
+    "torch.cuda": _RANDOM | {"device": _on_gpu, "is_current_stream_capturing": answer_no},
     "torch.cuda.random": _RANDOM,
     "torch.distributed.tensor": _PLACEMENTS,
     "torch.distributed.tensor.placement_types": _PLACEMENTS,
     "torch.distributed": {
-        "is_gloo_available": _no,
-        "is_mpi_available": _no,
-        "is_nccl_available": _no,
-        "is_torchelastic_launched": _no,
+        "is_gloo_available": answer_no,
+        "is_mpi_available": answer_no,
+        "is_nccl_available": answer_no,
+        "is_torchelastic_launched": answer_no,
     },
 }

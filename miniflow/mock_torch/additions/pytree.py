@@ -1,4 +1,4 @@
-"""`torch.utils._pytree`: nests of containers, to which libraries add classes of their own."""
+"""`torch.utils._pytree`: flattens and rebuilds nested containers, including libraries' classes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _dict_unflatten(values: Iterable[Any], keys: Any) -> dict[Any, Any]:
     return dict(zip(keys, values))
 
 
-# For each class: from an instance to (children, context), and back.
+# For each container class: a function from an instance to (children, context), and its inverse.
 SUPPORTED_NODES: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
     list: (lambda x: (x, None), lambda values, _: list(values)),
     tuple: (lambda x: (x, None), lambda values, _: tuple(values)),
@@ -39,6 +39,7 @@ SUPPORTED_NODES: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 
 def register_pytree_node(cls: type, flatten_fn: Any, unflatten_fn: Any, **for_export: Any) -> None:
+    """Treat instances of `cls` as containers, with functions to take them apart and rebuild."""
     SUPPORTED_NODES[cls] = flatten_fn, unflatten_fn
 
 
@@ -47,6 +48,8 @@ _register_pytree_node = register_pytree_node
 
 @dataclasses.dataclass
 class TreeSpec:
+    """The structure of a nested container, without its leaves."""
+
     type: Any  # None for a leaf
     context: Any
     children: list[TreeSpec]
@@ -63,6 +66,7 @@ class TreeSpec:
 
 
 def tree_flatten(tree: Any, is_leaf: Any = None) -> tuple[list[Any], TreeSpec]:
+    """The leaves of a nested container, and the `TreeSpec` that can rebuild the container."""
     is_named = isinstance(tree, tuple) and hasattr(tree, "_fields")
     kind = collections.namedtuple if is_named else type(tree)
     if kind not in SUPPORTED_NODES or (is_leaf and is_leaf(tree)):
@@ -74,16 +78,19 @@ def tree_flatten(tree: Any, is_leaf: Any = None) -> tuple[list[Any], TreeSpec]:
 
 
 def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> Any:
+    """Build the container that `treespec` describes, with the given leaves."""
     if len(leaves := list(leaves)) != treespec.num_leaves:
         raise ValueError(f"expected {treespec.num_leaves} leaves, got {len(leaves)}")
     return treespec._build(iter(leaves))
 
 
 def tree_leaves(tree: Any, is_leaf: Any = None) -> list[Any]:
+    """The leaves of a nested container, in order."""
     return tree_flatten(tree, is_leaf)[0]
 
 
 def tree_map(func: Callable[..., Any], tree: Any, *rests: Any, is_leaf: Any = None) -> Any:
+    """Apply `func` to the corresponding leaves of containers that have the same structure."""
     columns, specs = zip(*(tree_flatten(each, is_leaf) for each in (tree, *rests)))
     if any(spec != specs[0] for spec in specs[1:]):
         raise ValueError("tree_map: the trees must have one structure")
@@ -91,4 +98,5 @@ def tree_map(func: Callable[..., Any], tree: Any, *rests: Any, is_leaf: Any = No
 
 
 def tree_map_only(kinds: Any, func: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `func` to the leaves that are instances of `kinds`, and keep the other leaves."""
     return tree_map(lambda x: func(x) if isinstance(x, kinds) else x, tree)

@@ -1,4 +1,4 @@
-"""The short-time Fourier transform of speech models' front ends, as a matrix product."""
+"""The short-time Fourier transform that speech models use, computed as a matrix product."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from miniflow.base.errors import require
 
 __all__ = ["hann_window", "stft"]
 
-_LONGEST_FRAME = 8192  # the matrix has the square of it
+_LONGEST_FRAME = 8192  # the transform's matrix grows with the square of the frame length
 
 
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """A Hann (raised cosine) window of `window_length` points."""
     ones = flow.ones(window_length, **options)
     if window_length <= 1:
         return ones
@@ -34,10 +35,10 @@ def stft(
     onesided: bool | None = None,
     return_complex: bool | None = None,
 ) -> Tensor:
-    """Shaped (..., frequencies, frames)."""
+    """The short-time Fourier transform of `input`, shaped (..., frequencies, frames)."""
     is_real = input.dtype in (flow.float32, flow.float64) and input.ndim in (1, 2)
     require(is_real, f"stft: expected float32 or float64 of 1 or 2 dims, got {input._meta}")
-    require(return_complex is not None, "stft: pass return_complex")
+    require(return_complex is not None, "stft: pass return_complex=True or return_complex=False")
     width = win_length or n_fft
     is_valid = 0 < width <= n_fft <= _LONGEST_FRAME
     require(is_valid, f"stft: expected 0 < win_length <= n_fft <= {_LONGEST_FRAME}")

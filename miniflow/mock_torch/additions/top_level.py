@@ -1,4 +1,4 @@
-"""The names of `torch` itself that miniflow has no use for."""
+"""Top-level names of `torch` that libraries use, and that miniflow itself does not need."""
 
 from __future__ import annotations
 
@@ -45,13 +45,13 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Any:
 
 
 class TorchVersion(str):
-    """Orders by release, so that 2.13 is after "2.6" and after (2, 6)."""
+    """A version string that compares by release number: 2.13 is after "2.6" and after (2, 6)."""
 
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
 
-# The release of PyTorch whose behaviour miniflow follows. path/ states it too.
+# The release of PyTorch whose behaviour miniflow follows. The metadata in path/ repeats it.
 __version__ = TorchVersion("2.13.0+miniflow")
 
 sym_float, sym_int, sym_max, sym_min = float, int, max, min
@@ -69,7 +69,7 @@ _FAILED = "a checked condition is false"
 class _Require(OpExpr):
     """Raises unless every element is true."""
 
-    is_collective = True  # nothing reads its result, and a graph must keep it all the same
+    is_collective = True  # this flag makes a graph keep the op, although nothing reads its result
 
     def infer(self, x: Meta) -> Meta:
         return x.new()
@@ -89,7 +89,7 @@ def _check(condition: object, message: Any = None) -> None:
 
 
 def _check_tensor_all_with(error: type[Exception], values: Any, message: Any = None) -> None:
-    """A graph cannot read the values, so there a kernel checks them at each replay."""
+    """Raise unless all values are true. In a graph, a kernel checks them at each replay."""
     if flow.compiler.is_compiling():
         _Require()(values.bool())
     else:
@@ -108,7 +108,10 @@ def _softmax_backward_data(dy: flow.Tensor, y: flow.Tensor, dim: int, dtype: Any
 
 
 def finfo(type: Any = None) -> Any:
-    """Libraries read the range of 8-bit floats as they are imported, though none can be made."""
+    """`miniflow.finfo`, plus the ranges of the 8-bit floats, which libraries read at import.
+
+    miniflow cannot create tensors of those dtypes.
+    """
     for name, largest in _FLOAT8_RANGES.items():
         if type is placeholder(f"torch.{name}"):
             return SimpleNamespace(bits=8, max=largest, min=-largest, dtype=name)
@@ -116,38 +119,44 @@ def finfo(type: Any = None) -> Any:
 
 
 def scalar_tensor(value: float, *, dtype: Any = None, device: Any = None) -> flow.Tensor:
+    """A 0-d tensor that holds `value`, by default in the default floating dtype."""
     return flow.full((), value, dtype=dtype or flow.get_default_dtype(), device=device)
 
 
 def get_device_module(device: Any = None) -> ModuleType:
+    """The module `torch.cuda` or `torch.cpu` for a device, by default the GPU if there is one."""
     chosen = device or flow.accelerator.current_accelerator() or "cpu"
     return importlib.import_module(f"torch.{flow.device(chosen).type}")
 
 
 def get_autocast_cpu_dtype() -> flow.dtype:
+    """The older name of `get_autocast_dtype("cpu")`."""
     return flow.get_autocast_dtype("cpu")
 
 
 def get_autocast_gpu_dtype() -> flow.dtype:
+    """The older name of `get_autocast_dtype("cuda")`."""
     return flow.get_autocast_dtype("cuda")
 
 
 def is_autocast_cpu_enabled() -> bool:
+    """The older name of `is_autocast_enabled("cpu")`."""
     return flow.is_autocast_enabled("cpu")
 
 
 def is_inference_mode_enabled() -> bool:
-    """False: `inference_mode` is `no_grad`, whose results are ordinary tensors."""
+    """Always False: miniflow's `inference_mode` is `no_grad`, and gives ordinary tensors."""
     return False
 
 
 def typename(value: object) -> str:
+    """`value.type()` for a tensor, and the qualified name of the class for any other value."""
     kind = type(value)
     return value.type() if isinstance(value, flow.Tensor) else f"{kind.__module__}.{kind.__name__}"
 
 
 def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: int = 0) -> Callable[..., Any]:
-    """A plain loop over tensor arguments. transformers builds some unusual masks with it."""
+    """Map `func` over a dim with a plain loop. transformers builds some unusual masks this way."""
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         dims = in_dims if isinstance(in_dims, tuple) else [in_dims] * len(args)
@@ -164,7 +173,10 @@ def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: int = 0) -> Calla
 
 
 def save(obj: Any, f: Any, *, _use_new_zipfile_serialization: bool = True) -> None:
-    """`miniflow.save`. Settings, which trainers pickle beside their weights, become a dict."""
+    """`miniflow.save`, except that dataclasses and argparse namespaces are saved as dicts.
+
+    Trainers pickle their settings beside their weights, and miniflow pickles nothing.
+    """
     flow.save(_settings_as_dicts(obj, is_setting=False), f)
 
 

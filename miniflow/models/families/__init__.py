@@ -1,4 +1,4 @@
-"""How each family of Hugging Face checkpoints spells our configs and tensors."""
+"""Translates configs and tensor names between miniflow and each family of Hugging Face models."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ _FIXED: dict[str, Any] = {
     "pruned_heads": {},
     "transformers_weights": None,
 }
-# A checkpoint need not keep these: they change no result of a trained model.
+# A checkpoint need not keep these fields, because they do not affect a trained model's results.
 _NOT_KEPT = ("dropout", "embedding_dropout", "model_type")
 
 
 def config_from(settings: Settings) -> DecoderConfig | T5Config:
+    """Our config for the contents of a config.json."""
     family = settings.choice("model_type", None, FAMILIES)
     for key, supported in _FIXED.items():
         settings.only(key, supported)
@@ -45,6 +46,7 @@ def config_from(settings: Settings) -> DecoderConfig | T5Config:
 
 
 def settings_of(config: DecoderConfig | T5Config, family: Family) -> dict[str, Any]:
+    """The contents of the config.json that describes `config` as a model of `family`."""
     ends = config.end_tokens
     return {
         "model_type": family.model_type,
@@ -58,7 +60,10 @@ def settings_of(config: DecoderConfig | T5Config, family: Family) -> dict[str, A
 
 
 def family_of(config: DecoderConfig | T5Config) -> Family:
-    """The config's own family or else the first one, among those that can say all of it."""
+    """The family to save a config as, which must be able to express all of the config.
+
+    The family that the config came from is preferred, and then the first family that fits.
+    """
     if isinstance(config, T5Config):
         return FAMILIES["t5"]
     if config.arch == "gpt2":
@@ -71,7 +76,10 @@ def family_of(config: DecoderConfig | T5Config) -> Family:
 
 
 def _lost_fields(config: DecoderConfig, family: Family) -> list[str]:
-    """Those that would not come back. A bias may be gained, since it is then saved as zeros."""
+    """The config's fields that would change if it were saved as `family` and loaded again.
+
+    Gaining a bias does not count as a change, because the new bias is saved as zeros.
+    """
     try:
         again = family.read(Settings(settings_of(config, family), Path(CONFIG)))
     except FileError as error:
@@ -88,7 +96,11 @@ def _lost_fields(config: DecoderConfig, family: Family) -> list[str]:
 
 
 def stored_tensors(config: DecoderConfig | T5Config, prefix: str) -> Iterator[Stored]:
-    """Every tensor of a checkpoint. Lazy, so that an absurd config fails at its first tensor."""
+    """Yield a `Stored` for every tensor that the config's checkpoint has.
+
+    This is a generator, so that a config with an absurd number of layers fails at its first bad
+    tensor, before all the tensors are listed.
+    """
     family = family_of(config)
     yield from (x._replace(theirs=prefix + x.theirs) for x in family.tensors(config))
     if not config.tied:

@@ -24,7 +24,7 @@ class Llama(Family):
     model_type, architecture, prefix = "llama", "LlamaForCausalLM", "model."
     ignored = r".*rotary_emb\.inv_freq"
     activation_key = "hidden_act"
-    # What transformers takes for a key that is absent.
+    # The values that transformers uses for keys that config.json leaves out.
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 32000,
         "max_position_embeddings": 2048,
@@ -83,7 +83,8 @@ class Llama(Family):
 
     def read_options(self, s: Settings, layers: int) -> dict[str, Any]:
         """The fields of our config in which the families differ."""
-        # transformers' Llama has no windows, but its cache would forget tokens all the same.
+        # transformers' Llama has no sliding windows, but with these keys set its cache would still
+        # drop old tokens. Such a config is refused.
         if s.flag("use_sliding_window", True):
             s.only("sliding_window", None)
         s.each_layer("layer_types", layers, ("full_attention",))

@@ -1,4 +1,4 @@
-"""Rotary positions in a config.json, in the spellings of transformers 4 and 5."""
+"""Reads and writes the rotary settings of config.json, as transformers 4 and 5 name them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NEEDS = {
 
 
 def read_rope(s: Settings, base: float, context: int) -> tuple[float, RopeScaling | None]:
-    """As in transformers, `rope_scaling` replaces the whole of `rope_parameters`."""
+    """The rotary base and scaling. As in transformers, `rope_scaling` hides `rope_parameters`."""
     rope = s.section("rope_scaling" if s.get("rope_scaling", None) else "rope_parameters")
     original = "original_max_position_embeddings"
     if s.get(original, None) is not None:

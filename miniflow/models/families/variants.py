@@ -19,7 +19,7 @@ _MOST_LAYERS = 10_000  # so that an absurd config fails before its layers are li
 def _read_windows(
     s: Settings, layers: int, size: int | None, slides: Callable[[int], bool]
 ) -> dict[str, Any]:
-    """`layer_types` says which layers have the window. Without it, the family's rule does."""
+    """The sliding window and its layers. Without `layer_types`, `slides(layer)` decides."""
     s.size("num_hidden_layers", layers, most=_MOST_LAYERS)
     if types := s.each_layer("layer_types", layers, (_FULL, _SLIDING)):
         chosen = tuple(i for i in range(layers) if types[i] == _SLIDING)
@@ -41,7 +41,7 @@ def _write_windows(c: DecoderConfig) -> dict[str, Any]:
 
 
 class Mistral(Llama):
-    """Every layer has the window."""
+    """Llama with a sliding window in every layer."""
 
     model_type, architecture = "mistral", "MistralForCausalLM"
     defaults = Llama.defaults | {
@@ -54,13 +54,13 @@ class Mistral(Llama):
         return _read_windows(s, layers, _window_size(s, 4096), lambda i: True)
 
     def write_options(self, c: DecoderConfig) -> dict[str, Any]:
-        # transformers takes a config with `layer_types` for another class, Ministral.
+        # transformers loads a config that has `layer_types` as another class, Ministral.
         is_mixed = 0 < len(c.windowed_layers) < c.layers
         return _write_windows(c) if is_mixed else {"sliding_window": c.window}
 
 
 class Qwen2(Llama):
-    """The queries, keys and values have biases, and the later layers may have a window."""
+    """Llama with biases on the queries, keys and values. Later layers may have a sliding window."""
 
     model_type, architecture = "qwen2", "Qwen2ForCausalLM"
     defaults = Llama.defaults | {
@@ -85,7 +85,7 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
-    """QK-norm takes the place of the biases."""
+    """Qwen2 with normalised queries and keys (QK-norm) in place of the biases."""
 
     model_type, architecture = "qwen3", "Qwen3ForCausalLM"
     defaults = Qwen2.defaults | {"head_dim": 128}
@@ -98,7 +98,7 @@ class Qwen3(Qwen2):
 
 
 class SmolLM3(Llama):
-    """Every fourth layer has no positions, and those layers may have a window."""
+    """Llama without rotary positions in every fourth layer. Those layers may have a window."""
 
     model_type, architecture = "smollm3", "SmolLM3ForCausalLM"
     defaults = Llama.defaults | {
@@ -138,7 +138,10 @@ class SmolLM3(Llama):
 
 
 class Gemma3(Llama):
-    """QK-norm, and norms after the branches. Most layers have a window and their own rotary."""
+    """Llama with QK-norm, and with a norm after each residual branch.
+
+    Most layers have a sliding window, and those layers have their own rotary settings.
+    """
 
     model_type, architecture = "gemma3_text", "Gemma3ForCausalLM"
     activation_key = "hidden_activation"
@@ -171,7 +174,7 @@ class Gemma3(Llama):
             *read_section(sliding, s.positive("rope_local_base_freq", 1e4), context),
         )
         names = ("rope_base", "rope_scaling", "window_rope_base", "window_rope_scaling")
-        for scaling in (full, sliding):  # transformers does not look for it in these sections
+        for scaling in (full, sliding):  # transformers ignores `truncate` in these sections
             scaling.only("truncate", True)
         return dict(zip(names, ropes))
 
@@ -214,7 +217,10 @@ class Rope(Llama):
 
 
 class Own(Llama):
-    """Any other rotary decoder, such as "modern", with our config as it is. Only we read it."""
+    """Any other rotary decoder, such as "modern".
+
+    config.json holds our `DecoderConfig` field by field, so only miniflow can read the checkpoint.
+    """
 
     model_type, architecture = "miniflow", "Decoder"
 

@@ -14,14 +14,14 @@ __all__ = ["dropout1d", "dropout2d", "gumbel_softmax", "log_softmax", "relu", "s
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    """max(x, 0)."""
+    """The rectified linear unit, max(x, 0), of each element."""
     return Tensor.relu_(input) if inplace else Tensor.relu(input)
 
 
 def _implicit_dim(name: str, x: Tensor, stacklevel: int) -> int:
     """The dim that PyTorch guesses when it is given none."""
     dim = 0 if x.ndim in (0, 1, 3) else 1
-    warnings.warn(f"{name}: no dim was given, so it is {dim}", stacklevel=stacklevel)
+    warnings.warn(f"{name}: no dim was given, so it is {dim}; pass dim=", stacklevel=stacklevel)
     return dim
 
 
@@ -44,7 +44,10 @@ def log_softmax(
 def gumbel_softmax(
     logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
 ) -> Tensor:
-    """A differentiable draw of a class. With `hard` it is one-hot, and keeps the soft gradient."""
+    """Draw a class from `logits` differentiably: add Gumbel noise, divide by `tau`, and softmax.
+
+    With `hard`, the result is one-hot but has the gradient of the soft result.
+    """
     waits = empty_like(logits, dtype=dtypes.compute_type(logits.dtype)).exponential_()
     soft = ((logits - waits.log()) / tau).softmax(dim).to(logits.dtype)
     if not hard:
@@ -63,7 +66,7 @@ def _drop_channels(x: Tensor, leading: int, p: float, training: bool, inplace: b
 def dropout1d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """Dropout of whole channels of (batch, channels, length) or (channels, length)."""
+    """Dropout that zeroes whole channels of (batch, channels, length) or (channels, length)."""
     require(input.ndim in (2, 3), f"dropout1d: expected 2 or 3 dims, got {input._meta}")
     return _drop_channels(input, input.ndim - 1, p, training, inplace)
 
@@ -71,6 +74,6 @@ def dropout1d(
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """Dropout of whole channels of (batch, channels, ...)."""
+    """Dropout that zeroes whole channels of an input shaped (batch, channels, ...)."""
     require(input.ndim >= 2, f"dropout2d: expected a batch and channels, got {input._meta}")
     return _drop_channels(input, 2, p, training, inplace)

@@ -1,4 +1,7 @@
-"""Multi-head attention with its projections. Unlike in the fused op, True in a mask blocks."""
+"""Multi-head attention with its projections.
+
+In a bool mask here, True hides a key. `scaled_dot_product_attention` has the opposite convention.
+"""
 
 from __future__ import annotations
 
@@ -47,15 +50,15 @@ def multi_head_attention_forward(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """What `nn.MultiheadAttention` does, on (length, batch, width) or with no batch.
+    """`nn.MultiheadAttention` as a function, on (length, batch, width) or (length, width).
 
-    `static_k` and `static_v`, shaped (batch * heads, length, head size), replace the projections.
+    `static_k` and `static_v`, shaped (batch * heads, length, head size), replace the projected
+    keys and values.
     """
     name, width = "multi_head_attention_forward", query.shape[-1]
-    require(
-        width == embed_dim_to_check, f"{name}: expected width {embed_dim_to_check}, got {width}"
-    )
-    require(num_heads > 0 and width % num_heads == 0, f"{name}: the heads must divide {width}")
+    fits, divides = width == embed_dim_to_check, num_heads > 0 and width % num_heads == 0
+    require(fits, f"{name}: the query's last dim must be {embed_dim_to_check}, got {width}")
+    require(divides, f"{name}: num_heads must divide the width {width}, got {num_heads}")
     require((bias_k is None) == (bias_v is None), f"{name}: give both bias_k and bias_v, or none")
     is_static = static_k is not None or static_v is not None
     require(bias_k is None or not is_static, f"{name}: static keys and values take no bias_k")
@@ -84,7 +87,7 @@ class Masks(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """How the width is cut into heads, and which further keys all queries see."""
+    """An attention layer's settings: its heads, its layout, and any extra keys that it appends."""
 
     number: int
     batch_first: bool
@@ -100,7 +103,7 @@ class Heads(NamedTuple):
         weight: Tensor | Sequence[Tensor],
         bias: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        """`weight` is the three matrices, packed or apart."""
+        """Project the query, key and value. `weight` is three matrices, or their concatenation."""
         widths = [x.shape[1] for x in ([weight] * 3 if isinstance(weight, Tensor) else weight)]
         self._check_shapes(query, key, value, tuple(widths))
         if isinstance(weight, Tensor) and query is key is value:
@@ -119,7 +122,7 @@ class Heads(NamedTuple):
         need_weights: bool,
         average_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """The mixed values, shaped as the query, and the weights if they are needed."""
+        """Return the attention output, shaped like the query, and the weights if needed."""
         q, k, v = map(self._split, (query, key, value))
         extra_keys = (self.learned_key is not None) + self.has_zero_key
         mask, is_causal = _checked_mask(masks.attention, q, k), masks.is_causal
@@ -156,20 +159,22 @@ class Heads(NamedTuple):
             and key.shape[:-1] == value.shape[:-1]
             and (query.ndim == 2 or query.shape[batch_axis] == key.shape[batch_axis])
         ):
+            layout = "(batch, length, width)" if self.batch_first else "(length, batch, width)"
             raise ArgumentError(
-                f"MultiheadAttention: expected widths {widths}, one batch size, and as many keys "
-                f"as values, got {[tuple(x.shape) for x in (query, key, value)]}"
+                f"MultiheadAttention: query, key and value must be shaped {layout} with widths "
+                f"{widths}, one batch size, and as many keys as values; got query "
+                f"{tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)}"
             )
 
     def _split(self, x: Tensor) -> Tensor:
-        """A view as (batch, heads, length, head size)."""
+        """View `x` as (batch, heads, length, head size)."""
         size = x.shape[-1] // self.number
         heads = x.view(*[1] * (3 - x.ndim), *x.shape[:-1], self.number, size)
         is_batch_first = self.batch_first or x.ndim == 2
         return heads.transpose(1, 2) if is_batch_first else heads.permute(1, 2, 0, 3)
 
     def _extended(self, heads: Tensor, learned: Tensor | None) -> Tensor:
-        """Keys or values, followed by the learned one and the zero one that all queries see."""
+        """Append the learned row (`add_bias_kv`) and the zero row (`add_zero_attn`), if any."""
         if learned is not None:
             row = learned.to(heads.dtype).view(self.number, 1, -1)
             heads = cat([heads, row.expand(len(heads), -1, -1, -1)], 2)
@@ -204,7 +209,7 @@ def _checked_padding(mask: Tensor | None, query: Tensor, k: Tensor) -> Tensor | 
 
 
 def _merged(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """One mask that hides what either does. It is bool if both are."""
+    """Combine two masks into one that hides a key if either does. It is bool if both are."""
     if first is None or second is None:
         return second if first is None else first
     if first.is_floating_point():

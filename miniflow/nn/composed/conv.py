@@ -1,4 +1,4 @@
-"""Convolution's functions: every rank, padding and bias, composed from the op over two dims."""
+"""conv1d and conv2d. Both call the 2-d convolution op, and add uneven padding and the bias."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _choose(
     groups: int,
     flags: tuple[bool, bool],
 ) -> tuple[Convolution, list[int]]:
-    """The op, and what `pad` must add first: the op's own padding is equal on both sides."""
+    """Return the op, and any padding to add first, since the op pads both sides equally."""
     windows = conv_windows(name, kernel, stride, padding, dilation)
     uneven = [width for each in reversed(windows) for width in (0, each.after - each.before)]
     flat = Window(size=1, stride=1, dilation=1, before=0, after=0)
@@ -81,9 +81,10 @@ def _convolve(
         batch = input.unsqueeze(0)
         return _convolve(ndim, batch, weight, bias, stride, padding, dilation, groups).squeeze(0)
     if len(shape) != ndim + 2:
-        raise ArgumentError(f"{name}: expected {ndim + 2} dims, got weight {weight._meta}")
+        raise ArgumentError(f"{name}: the weight must have {ndim + 2} dims, got {weight._meta}")
     if bias is not None and bias.shape != shape[:1]:
-        raise ArgumentError(f"{name}: expected {shape[0]} biases, got {bias._meta}")
+        wanted = f"{shape[0]} biases, one for each filter"
+        raise ArgumentError(f"{name}: expected {wanted}, got {bias._meta}")
     sizes = map(_hashable, (stride, padding, dilation))
     op, uneven = _choose(name, shape[2:], *sizes, groups, current_flags())
     if uneven:
@@ -97,7 +98,10 @@ def _convolve(
 
 
 def _by_taps(settings: Settings, x: Tensor, w: Tensor) -> Tensor:
-    """Integers are rare, and get a matrix product for each tap of the filter."""
+    """Integer convolution is rare and has no kernel, so do one matmul for each filter position."""
+    if w.is_floating_point() and not x.dtype.is_complex:
+        got = f"the input is {x.dtype} but the weight is {w.dtype}"
+        raise ArgumentError(f"convolution: {got}; convert the input with .to(weight.dtype)")
     _, filters, height, width = shape = output_shape(settings, x.shape, w.shape)
     (down, across), (top, left), dilation, groups = settings[:4]
     x = pad(x, [left, left, top, top]).unflatten(1, (groups, w.shape[1]))
@@ -118,7 +122,10 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slide filters (out, channels / groups, size) over (batch, channels, length)."""
+    """Convolve an input shaped (batch, channels, length) with the filters in `weight`.
+
+    The weight is shaped (out channels, channels / groups, kernel size).
+    """
     return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -131,5 +138,8 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slide filters (out, channels / groups, height, width) over (batch, channels, y, x)."""
+    """Convolve an input shaped (batch, channels, height, width) with the filters in `weight`.
+
+    The weight is shaped (out channels, channels / groups, kernel height, kernel width).
+    """
     return _convolve(2, input, weight, bias, stride, padding, dilation, groups)

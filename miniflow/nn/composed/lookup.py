@@ -1,4 +1,4 @@
-"""From ids to vectors."""
+"""The embedding lookup, with PyTorch's signature."""
 
 from __future__ import annotations
 
@@ -25,6 +25,11 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` that the ids name. The row `padding_idx` gets no gradient."""
+    """Look up a row of `weight` for each id in `input`. The row `padding_idx` gets no gradient.
+
+    >>> weight = flow.tensor([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+    >>> F.embedding(flow.tensor([2, 0]), weight).tolist()
+    [[4.0, 5.0], [0.0, 1.0]]
+    """
     refuse_embedding_options(max_norm, scale_grad_by_freq, sparse)
     return lookup.embedding(input, weight, padding_idx)

@@ -6,7 +6,7 @@ import math
 import warnings
 
 from miniflow.base import dtypes
-from miniflow.base.errors import ArgumentError, require
+from miniflow.base.errors import ArgumentError, require, type_name
 from miniflow.core.modes import autocast_dtype
 from miniflow.core.tensor import Operand, Tensor
 from miniflow.ops.fused.cross_entropy import cross_entropy_rows
@@ -28,12 +28,12 @@ def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: 
 
 
 def _loss_dtype(input: Tensor) -> dtypes.dtype:
-    """Losses are worked out in float32 at least, and under autocast they stay so."""
+    """Losses are computed in at least float32, and under autocast are returned that way too."""
     return dtypes.compute_type(input.dtype) if autocast_dtype(input.device) else input.dtype
 
 
 def _reduced(name: str, losses: Tensor, reduction: str, count: Operand | None = None) -> Tensor:
-    """`count` is what a mean divides by, if not the number of losses."""
+    """Apply the reduction. A mean divides by `count` if given, or else by the number of losses."""
     if reduction not in ("none", "mean", "sum"):
         raise ArgumentError(f'{name}: reduction must be "none", "mean" or "sum", got {reduction!r}')
     if reduction == "mean":
@@ -74,8 +74,9 @@ def _distance(
     count: Operand | None = None,
 ) -> Tensor:
     if input.shape != target.shape:
-        shapes = f"{tuple(input.shape)} and {tuple(target.shape)}"
-        warnings.warn(f"{formula.name}: broadcasting {shapes} is likely a mistake", stacklevel=3)
+        shapes = f"an input of shape {tuple(input.shape)} and a target of {tuple(target.shape)}"
+        advice = "is likely a mistake; reshape one to match the other"
+        warnings.warn(f"{formula.name}: broadcasting {shapes} {advice}", stacklevel=3)
     return _elementwise(formula, reduction, input, target, *options, count=count)
 
 
@@ -95,7 +96,7 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """|input - target|."""
+    """The absolute error |input - target|, by default averaged over all elements."""
     reduction = chosen_reduction(size_average, reduce, reduction)
     factor, total = _weight_and_total(input, weight)
     return _distance(_L1, reduction, input, target, factor, count=total)
@@ -109,7 +110,7 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """(input - target)²."""
+    """The squared error (input - target)², by default averaged over all elements."""
     reduction = chosen_reduction(size_average, reduce, reduction)
     factor, total = _weight_and_total(input, weight)
     return _distance(_MSE, reduction, input, target, factor, count=total)
@@ -122,7 +123,7 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """Half the squared gap up to `delta`, and a straight line beyond."""
+    """A loss that is half the squared error up to an error of `delta`, and linear beyond."""
     require(delta > 0, f"huber_loss: delta must be positive, got {delta}")
     return _distance(_HUBER, reduction, input, target, delta, _weight_and_total(input, weight)[0])
 
@@ -144,14 +145,19 @@ def smooth_l1_loss(
 
 
 def _binary_of(p: Expr, target: Expr, weight: Expr) -> Expr:
-    """Logarithms stop at -100, so that certainty in the wrong answer costs a finite loss."""
+    """The weighted binary cross entropy between a predicted probability `p` and a target.
+
+    Logarithms are clamped at -100, so that a confident wrong answer costs a finite loss.
+    """
     yes, no = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
     loss = -weight * (target * yes + (1 - target) * no)
     in_range = (p >= 0) * (p <= 1) * (target >= 0) * (target <= 1)
-    return required(loss, in_range, "input and target must be between 0 and 1", ArgumentError)
+    message = "input and target must be between 0 and 1; for logits, use BCEWithLogitsLoss"
+    return required(loss, in_range, message, ArgumentError)
 
 
 def _binary_logits_of(x: Expr, target: Expr, weight: Expr, pos_weight: Expr) -> Expr:
+    """The weighted binary cross entropy between sigmoid(x) and a target, without overflow."""
     tail = apply("log1p", apply("exp", where(x < 0, x, -x)))
     yes, no = where(x < 0, tail - x, tail), where(x < 0, tail, tail + x)
     return weight * (pos_weight * target * yes + (1 - target) * no)
@@ -179,7 +185,7 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The cross entropy of yes-or-no probabilities."""
+    """The binary cross entropy between predicted probabilities and targets in [0, 1]."""
     reduction = chosen_reduction(size_average, reduce, reduction)
     return _binary(_BINARY, reduction, input, target, weight)
 
@@ -199,12 +205,20 @@ def binary_cross_entropy_with_logits(
 
 
 def _divergence_of(x: Expr, target: Expr) -> Expr:
-    """A target of 0 adds nothing, even against a log-probability of -inf; NaN stays NaN."""
+    """One term of the Kullback-Leibler divergence, for a log-probability x and a probability.
+
+    A target of 0 gives 0, even if x is -inf. A NaN stays NaN.
+    """
     return where(target.eq(0) * x.eq(x), 0, target * (apply("log", target) - x))
 
 
+def _log_divergence_of(x: Expr, target: Expr) -> Expr:
+    """One term of the Kullback-Leibler divergence, when x and the target are both logarithms."""
+    return apply("exp", target) * (target - x)
+
+
 _DIVERGENCE = Formula("kl_div", _divergence_of)
-_LOG_DIVERGENCE = Formula("kl_div", lambda x, target: apply("exp", target) * (target - x))
+_LOG_DIVERGENCE = Formula("kl_div", _log_divergence_of)
 
 
 def kl_div(
@@ -215,7 +229,10 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """The divergence of log-probabilities from a target. "batchmean" is its mean over samples."""
+    """The Kullback-Leibler divergence KL(target || input). The input is log-probabilities.
+
+    `reduction="batchmean"` gives the mean over samples, whereas "mean" averages over elements.
+    """
     reduction = chosen_reduction(size_average, reduce, reduction)
     formula = _LOG_DIVERGENCE if log_target else _DIVERGENCE
     if reduction == "batchmean":
@@ -224,12 +241,14 @@ def kl_div(
 
 
 def _class_rows(name: str, input: Tensor, weight: Tensor | None) -> Tensor:
-    """Scores of shape (classes,) or (batch, classes, ...), as one row for each target."""
+    """Reshape scores of shape (classes,) or (batch, classes, ...) to one row for each target."""
     if not (input.ndim and input.is_floating_point()):
-        raise ArgumentError(f"{name}: expected floats of shape (batch, classes), got {input._meta}")
+        wanted = "the input, which comes before the target, must be floats shaped (batch, classes)"
+        raise ArgumentError(f"{name}: {wanted}, got {input._meta}")
     classes = input.shape[input.ndim > 1]
     if weight is not None and weight.shape != (classes,):
-        raise ArgumentError(f"{name}: expected {classes} weights, got {tuple(weight.shape)}")
+        wanted = f"{classes} weights, one for each class"
+        raise ArgumentError(f"{name}: expected {wanted}, got shape {tuple(weight.shape)}")
     if input.ndim == 2:
         return input
     last = input.permute(0, *range(2, input.ndim), 1) if input.ndim > 2 else input
@@ -244,7 +263,12 @@ def _class_targets(name: str, input: Tensor, target: Tensor) -> Tensor:
     shape = _target_shape(input)
     if target.shape != shape or target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8):
         wanted = f"an input of shape {tuple(input.shape)} needs integer classes of shape {shape}"
-        raise ArgumentError(f"{name}: {wanted}, got {target._meta}")
+        advice = ""
+        if target.shape == shape:
+            advice = ": call .long() on it"
+        elif input.ndim > 2 and target.shape == input.shape[:-1]:
+            advice = ": classes go in dim 1, so pass input.flatten(0, -2) and target.flatten()"
+        raise ArgumentError(f"{name}: {wanted}, but the target is {target._meta}{advice}")
     return (target if target.ndim == 1 else target.flatten()).long()
 
 
@@ -257,7 +281,7 @@ def _likelihood(
     reduction: str,
     smoothing: float = 0.0,
 ) -> Tensor:
-    """The weighted negative log-likelihood of rows, against one class for each."""
+    """The weighted negative log-likelihood, given one target class for each row."""
     ignored = target == ignore_index
     classes = target.masked_fill(ignored, 0)
     losses = -widened(log_probabilities.gather(1, classes.unsqueeze(1)).squeeze(1))
@@ -268,7 +292,7 @@ def _likelihood(
     if smoothing:
         spread = log_probabilities if weight is None else log_probabilities * weight
         losses = (1 - smoothing) * losses - smoothing * spread.mean(1)
-    # Masking last keeps the gradient at zero when a mean over nothing is NaN.
+    # If every target is ignored, the mean is NaN. Masking last keeps the gradient zero even then.
     return _reduced(name, losses.masked_fill(ignored, 0), reduction, shares.sum())
 
 
@@ -302,8 +326,19 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The loss of logits, with classes along dim 1, against class numbers or probabilities."""
+    """The cross entropy between logits and targets, which are class indices or probabilities.
+
+    Classes are along dim 1. The function applies the softmax itself, so pass it raw logits. A
+    target equal to `ignore_index` adds nothing to the loss, and does not count in the mean.
+
+    >>> logits = flow.tensor([[0.0, 0.0], [2.0, 0.0]])
+    >>> F.cross_entropy(logits, flow.tensor([1, 0]), reduction="none")
+    tensor([0.6931, 0.1269])
+    """
     name, reduction = "cross_entropy", chosen_reduction(size_average, reduce, reduction)
+    if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+        got = f"{type_name(input)} and {type_name(target)}"
+        raise TypeError(f"{name}: the input and the target must be tensors, got {got}")
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"{name}: label_smoothing must be in [0, 1], got {label_smoothing}")
     rows = _class_rows(name, input, weight)

@@ -33,13 +33,16 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Zero mean and unit variance over the trailing dims, then times weight plus bias."""
+    """Normalise the trailing dims to zero mean and unit variance, then apply weight and bias."""
     dtype = norm.result_dtype("layer_norm", input)
     shape = normalized_shape
     if type(shape) is not tuple:
         shape = integers("layer_norm", [shape])
     if not shape or input.shape[-len(shape) :] != shape:
-        raise ArgumentError(f"layer_norm: the shape must end in {shape}, got {tuple(input.shape)}")
+        raise ArgumentError(
+            f"layer_norm: normalized_shape is {shape}, so the input's shape must end in {shape}, "
+            f"got {tuple(input.shape)}"
+        )
     return norm.normalize(input, weight, bias, axes=len(shape), epsilon=eps, dtype=dtype)
 
 
@@ -49,21 +52,26 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """Unit mean square over the trailing dims, then times weight. `eps` defaults to machine's."""
+    """Divide the trailing dims by their root mean square, then multiply by `weight`.
+
+    `eps` defaults to the machine epsilon of float32, or of float64 for a float64 input.
+    """
     if eps is None:
         eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
     return norm.rms_norm(input, weight, normalized_shape, eps)
 
 
 def _per_channel(name: str, x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
-    """Vectors with one value for each channel, shaped to broadcast against `x`."""
+    """Check that each vector has one value per channel, and view it to broadcast against `x`."""
     require(x.ndim >= 2, f"{name}: expected (batch, channels, ...), got shape {tuple(x.shape)}")
     require(x.is_floating_point(), f"{name}: expected a floating dtype, got {x.dtype}")
     channels = x.shape[1]
     for each in vectors:
         if each is not None and each.shape != (channels,):
-            got = tuple(each.shape)
-            raise ArgumentError(f"{name}: {channels} channels need as many values, got {got}")
+            raise ArgumentError(
+                f"{name}: the input {tuple(x.shape)} has {channels} channels in dim 1, but the "
+                f"weight, bias or statistics have shape {tuple(each.shape)}"
+            )
     return [None if v is None else v.view(channels, *[1] * (x.ndim - 2)) for v in vectors]
 
 
@@ -74,7 +82,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Zero mean and unit variance over each sample's groups of channels."""
+    """Normalise each group of channels in each sample, then apply weight and bias."""
     weight, bias = _per_channel("group_norm", input, weight, bias)
     batch, channels = input.shape[:2]
     divides = num_groups > 0 and channels % num_groups == 0
@@ -121,7 +129,7 @@ def normalize_batch(
     momentum: float | Tensor,
     eps: float,
 ) -> Tensor:
-    """Batch norm in training. The launch that moves the running statistics also counts batches."""
+    """Batch norm in training. One kernel updates the running statistics and the batch count."""
     y, statistics = _BATCH_NORM(x, weight, bias, None, as_float(eps))
     if not x._meta.numel:
         running_mean = running_var = None
@@ -136,7 +144,7 @@ def _untracked(x: Tensor | None) -> Tensor | None:
 
 
 def _unit(x: Tensor, p: float, dim: Dims, eps: float) -> Tensor:
-    """In float32 at least, where `eps` does not vanish."""
+    """Scale to unit norm. This works in float32 at least, since `eps` can round to 0 in float16."""
     x = x.to(dtypes.compute_type(x.dtype))
     return x / x.norm(p, dim, keepdim=True).clamp(min=eps)
 

@@ -1,4 +1,4 @@
-"""The largest or the mean value in each window. Each kind is written once, for any rank."""
+"""Max and average pooling. Each function is written once, for any number of spatial dims."""
 
 from __future__ import annotations
 
@@ -54,14 +54,15 @@ def _windows(
         require(2 * width <= size, f"{name}: padding may be half of {size} at most, got {width}")
         window = Window(size, step, spacing, width, width)
         overhang = -(length + 2 * width - window.span) % step
-        if ceil_mode and window.count(length) * step < length + width:  # it starts in the input
+        # ceil_mode adds a last, overhanging window, unless that would start beyond the input.
+        if ceil_mode and window.count(length) * step < length + width:
             window = window._replace(after=width + overhang)
         windows.append(window)
     return windows
 
 
 def _seen(name: str, x: Tensor, windows: list[Window]) -> Tensor:
-    """(..., elements of a window, *counts)."""
+    """The contents of every window, shaped (..., elements of a window, *output sizes)."""
     return patches(name, x, windows).flatten(-2 * len(windows), -len(windows) - 1)
 
 
@@ -75,7 +76,10 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The largest value in each window, and on request its place in the flattened plane."""
+    """Slide a window over the spatial dims, and take the maximum at each position.
+
+    With `return_indices`, also return each maximum's index into the flattened spatial dims.
+    """
     name = f"max_pool{ndim}d"
     _check_input(name, input, ndim)
     lengths = input.shape[-ndim:]
@@ -84,7 +88,7 @@ def _max_pool(
         PoolAxis(window.size, window.stride, window.dilation, window.before, length, count)
         for window, length, count in zip(windows, lengths, place_counts(name, lengths, windows))
     ]
-    input = input.contiguous()  # so that the results are too
+    input = input.contiguous()  # so that the results are contiguous too
     if ndim == 1:
         values, places = (y.squeeze(-2) for y in MaxPool(_ONE_ROW, *axes)(input.unsqueeze(-2)))
     else:
@@ -102,7 +106,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window."""
+    """Slide a window over the spatial dims, and take the mean at each position."""
     name, axis = f"avg_pool{ndim}d", -ndim - 1
     _check_input(name, input, ndim)
     require(divisor_override != 0, f"{name}: divisor_override must not be 0")
@@ -143,7 +147,7 @@ def _adaptive(
 
 
 def _adaptive_avg_pool(ndim: int, input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    """Means over as many bins as `output_size` says. None keeps a dim's size."""
+    """Cut the spatial dims into `output_size` bins, and average each. None keeps a dim's size."""
     name = f"adaptive_avg_pool{ndim}d"
     if output_size in (1, (1,) * ndim, [1] * ndim):
         _check_input(name, input, ndim)
@@ -154,7 +158,7 @@ def _adaptive_avg_pool(ndim: int, input: Tensor, output_size: int | Sequence[int
 def _adaptive_max_pool(
     ndim: int, input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Tensor:
-    """Maxima over as many bins as `output_size` says. None keeps a dim's size."""
+    """Cut the spatial dims into `output_size` bins, and take each maximum. None keeps a size."""
     name = f"adaptive_max_pool{ndim}d"
     if return_indices:
         raise NotImplementedError(f"{name}: return_indices is not supported")

@@ -1,4 +1,4 @@
-"""Resizing and cutting up images, and grids of position embeddings. One dim goes at a time."""
+"""Resizing images (or grids of position embeddings) one dim at a time, and cutting out patches."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from miniflow.base import dtypes
-from miniflow.base.errors import require
+from miniflow.base.errors import ArgumentError, require
 from miniflow.core.modes import switched
 from miniflow.core.tensor import Tensor
 from miniflow.nn.composed.windows import Sizes, Window, check_spatial, patches, per_dim
@@ -20,13 +20,13 @@ _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # how many
 
 
 def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys' kernel, for distances up to 2."""
+    """The weight of a neighbour in bicubic interpolation (Keys' kernel), for distances up to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
 def _resized(x: Tensor, axis: int, count: int, step: float, mode: str, corners: bool) -> Tensor:
-    """`count` samples along an axis, `step` elements apart."""
+    """Resize one axis, by taking `count` samples that lie `step` elements apart."""
     last = x.shape[axis] - 1
     places = arange(count, dtype=dtypes.promote_types(x.dtype, dtypes.float32), device=x.device)
     if mode in _NEAREST:
@@ -43,7 +43,7 @@ def _resized(x: Tensor, axis: int, count: int, step: float, mode: str, corners: 
 
 
 def _smoothed(x: Tensor, axis: int, count: int, step: float, mode: str, corners: bool) -> Tensor:
-    """The same with the kernel stretched over each step, as Pillow does, so nothing aliases."""
+    """`_resized` with antialiasing: the kernel is stretched to cover each step, as in Pillow."""
     length, dtype = x.shape[axis], dtypes.promote_types(x.dtype, dtypes.float32)
     step = (length - 1) / max(count - 1, 1) * (count > 1) if corners else step
     sources, places = (arange(n, dtype=dtype, device=x.device) + 0.5 for n in (length, count))
@@ -63,7 +63,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resize the dims after the batch and the channels, to a size or by a factor."""
+    """Resize the spatial dims of (batch, channels, ...), to `size` or by `scale_factor`."""
     modes, lengths, ndim = [*_NEAREST, *_SMOOTH], input.shape[2:], input.ndim - 2
     require(mode in modes, f"interpolate: mode must be one of {modes}, got {mode!r}")
     is_planar = mode in ("bilinear", "bicubic")
@@ -71,8 +71,14 @@ def interpolate(
     is_image = is_planar and input.dtype is dtypes.uint8
     is_number = mode in _NEAREST or is_image or input.is_floating_point()
     fits = 0 < ndim == _SMOOTH.get(mode, ndim) and is_number
-    require(fits and all(lengths), f"interpolate: the mode {mode!r} cannot resize {input._meta}")
-    require(mode in _SMOOTH or align_corners is None, f"interpolate: {mode!r} aligns no corners")
+    if not (fits and all(lengths)):
+        kind = "floats" if mode in _SMOOTH else "an input"
+        raise ArgumentError(
+            f"interpolate: the mode {mode!r} cannot resize {input._meta}: it needs {kind} with a "
+            f"batch, channels and {_SMOOTH.get(mode, '1 or more')} non-empty spatial dims"
+        )
+    has_corners = mode in _SMOOTH or align_corners is None
+    require(has_corners, f"interpolate: the mode {mode!r} takes no align_corners")
     require((size is None) != (scale_factor is None), "interpolate: give size or scale_factor")
     if scale_factor is not None:
         factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * ndim
@@ -91,7 +97,10 @@ def interpolate(
 def unfold(
     input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
-    """From (batch, channels, height, width) to (batch, channels * window, places)."""
+    """Cut images into the patches that a sliding window sees.
+
+    An input of (batch, channels, height, width) gives (batch, channels * window size, patches).
+    """
     check_spatial("unfold", input, 2)
     sizes, margins = per_dim("kernel_size", kernel_size, 2), per_dim("padding", padding, 2, 0)
     strides, dilations = per_dim("stride", stride, 2), per_dim("dilation", dilation, 2)
@@ -107,7 +116,7 @@ def fold(
     padding: Sizes = 0,
     stride: Sizes = 1,
 ) -> Tensor:
-    """From `unfold`'s patches back to (batch, channels, height, width). Overlaps are added."""
+    """Put `unfold`'s patches back into (batch, channels, height, width), adding any overlaps."""
     height, width = per_dim("fold: output_size", output_size, 2)
     pixels = arange(1, height * width + 1, device=input.device)  # 0 is left for the padding
     sources = unfold(pixels.view(1, height, width), kernel_size, dilation, padding, stride)

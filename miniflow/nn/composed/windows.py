@@ -16,7 +16,7 @@ Sizes: TypeAlias = int | Sequence[int]
 
 
 def per_dim(name: str, sizes: Sizes, ndim: int, least: int = 1) -> Shape:
-    """One size for each of `ndim` dims, from as many or from one."""
+    """Return one size for each of `ndim` dims. A single size is repeated."""
     given = tuple(integers(name, [sizes]))
     valid = len(given) in (1, ndim) and min(given) >= least
     require(valid, f"{name} must be {ndim} integers of at least {least}, or one; got {sizes}")
@@ -25,8 +25,8 @@ def per_dim(name: str, sizes: Sizes, ndim: int, least: int = 1) -> Shape:
 
 def check_spatial(name: str, x: Tensor, ndim: int) -> None:
     fits = x.ndim in (ndim + 1, ndim + 2)
-    wanted = f"channels and {ndim} more dims, with or without a batch"
-    require(fits, f"{name}: expected {wanted}, got shape {tuple(x.shape)}")
+    dims = "channels, length" if ndim == 1 else "channels, height, width"
+    require(fits, f"{name}: the input must be (batch, {dims}) or ({dims}), got {tuple(x.shape)}")
 
 
 class Window(NamedTuple):
@@ -43,7 +43,7 @@ class Window(NamedTuple):
         return self.dilation * (self.size - 1) + 1
 
     def count(self, length: int) -> int:
-        """How many places it takes along a dim of this length."""
+        """How many positions the window has along a dim of this length: the output's size."""
         return (self.before + length + self.after - self.span) // self.stride + 1
 
 
@@ -53,21 +53,22 @@ def padded(x: Tensor, windows: Sequence[Window], fill: float = 0, mode: str = "c
 
 
 def place_counts(name: str, lengths: Sequence[int], windows: Sequence[Window]) -> list[int]:
-    """How many places the window takes along each dim, which must be one at least."""
+    """The number of window positions along each dim. Raises if a window does not fit at all."""
     counts = [window.count(length) for window, length in zip(windows, lengths)]
     spans, room = tuple(window.span for window in windows), tuple(lengths)
-    require(min(counts) > 0, f"{name}: a window of {spans} does not fit in {room} and padding")
+    problem = f"a window of {spans} does not fit in the input's sizes {room} and their padding"
+    require(min(counts) > 0, f"{name}: {problem}")
     return counts
 
 
 def patches(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """From (..., *lengths) to (..., *window sizes, *counts): what the window sees at each place."""
+    """Gather each window's contents, from (..., *lengths) to (..., *window sizes, *counts)."""
     first = x.ndim - len(windows)
     counts = place_counts(name, x.shape[first:], windows)
     x = padded(x, windows)
     for i, (window, count) in enumerate(zip(windows, counts)):
         axis = i - len(windows) + x.ndim
-        if window.span == window.size == window.stride:  # tiles, which are a view
+        if window.span == window.size == window.stride:  # adjacent windows need no copy
             tiles = x.narrow(axis, 0, count * window.size).unflatten(axis, (count, window.size))
             x = tiles.movedim(axis + 1, first + i)
         else:

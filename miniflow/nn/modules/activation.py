@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Never
 
 from miniflow.core.tensor import Tensor
 from miniflow.nn import functional as F
 from miniflow.nn import init
 from miniflow.nn.modules.module import Module
-from miniflow.nn.modules.utils import Device, Dtype, new_parameter
+from miniflow.nn.modules.utils import Device, Dtype, new_parameter, refuse_input
 
 __all__ = [
     "CELU", "ELU", "GELU", "GLU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU",
@@ -19,7 +19,7 @@ __all__ = [
 
 
 class _Activation(Module):
-    """Calls a function with some of its own attributes, which keep the arguments' names."""
+    """A layer that calls `_function` on its input, followed by the options given to `_keep`."""
 
     _function: Callable[..., Tensor]
     _option_names: tuple[str, ...] = ()
@@ -27,10 +27,14 @@ class _Activation(Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "_function" in vars(cls):
-            cls.__doc__ = cls._function.__doc__
+            # The layer shares the function's description, but not its example.
+            cls.__doc__ = (cls._function.__doc__ or "").partition(">>>")[0].rstrip()
 
-    def __init__(self) -> None:
+    def __init__(self, *args: Never) -> None:
         super().__init__()
+        if args:  # they are taken only to explain the mistake in `nn.Sigmoid(x)`
+            refuse_input(self, args[0], "(x)")
+            raise TypeError(f"{self._get_name()}'s constructor takes no arguments, got {len(args)}")
 
     def _keep(self, **options: Any) -> None:
         vars(self).update(options, _option_names=tuple(options))
@@ -46,12 +50,14 @@ class _Activation(Module):
 class _InPlace(_Activation):
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
+        refuse_input(self, inplace, "(x)")
         self._keep(inplace=inplace)
 
 
 class _AlongDim(_Activation):
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
+        refuse_input(self, dim, "(x)")
         self._keep(dim=dim)
 
 
@@ -164,7 +170,7 @@ class Hardtanh(_Activation):
 
 
 class PReLU(Module):
-    """A leaky ReLU that learns its slope: one, or one for each channel."""
+    """A leaky ReLU that learns its negative slope, either a single one or one per channel."""
 
     def __init__(
         self,
@@ -179,6 +185,7 @@ class PReLU(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set every slope to `init`."""
         init.constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -14,7 +14,17 @@ __all__ = ["MultiheadAttention"]
 
 
 class MultiheadAttention(Module):
-    """Takes (length, batch, width), or (batch, length, width) if `batch_first`, or no batch."""
+    """Multi-head attention, with learned projections of its inputs and of its output.
+
+    Inputs are shaped (length, batch, width), or (batch, length, width) with `batch_first`, or
+    (length, width) without a batch. In a bool mask, True hides a key from a query.
+
+    >>> attention = nn.MultiheadAttention(16, num_heads=4, batch_first=True)
+    >>> x = flow.randn(2, 5, 16)
+    >>> output, weights = attention(x, x, x)
+    >>> tuple(output.shape), tuple(weights.shape)
+    ((2, 5, 16), (2, 5, 5))
+    """
 
     def __init__(
         self,
@@ -32,7 +42,8 @@ class MultiheadAttention(Module):
     ) -> None:
         super().__init__()
         divides = min(embed_dim, num_heads) > 0 and embed_dim % num_heads == 0
-        require(divides, f"MultiheadAttention: {num_heads} heads must divide the width {embed_dim}")
+        sizes = f"num_heads={num_heads} and embed_dim={embed_dim}"
+        require(divides, f"MultiheadAttention: num_heads must divide embed_dim, got {sizes}")
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
@@ -70,8 +81,9 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output and the attention weights. Without `need_weights`, attention is one fused op.
+        """Return the output and the attention weights.
 
+        With `need_weights=False` the weights are None, and attention runs as one fused op.
         `is_causal` promises that `attn_mask`, if there is one, is the causal mask.
         """
         heads = Heads(

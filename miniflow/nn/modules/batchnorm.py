@@ -17,7 +17,7 @@ __all__ = ["BatchNorm1d", "BatchNorm2d"]
 
 
 class _BatchNorm(Module):
-    """The buffers change in place, so a graph updates them too. No momentum: a plain average."""
+    """Batch norm for any rank. Its buffers change in place, so a graph's replay updates them."""
 
     _input_ndims: tuple[int, ...]
 
@@ -48,19 +48,22 @@ class _BatchNorm(Module):
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
+        """Set the running mean to 0, the running variance to 1 and the batch count to 0."""
         if self.track_running_stats:
             self.running_mean.zero_()
             self.running_var.fill_(1)
             self.num_batches_tracked.zero_()
 
     def reset_parameters(self) -> None:
+        """Reset the running statistics, and set the scale to one and the shift to zero."""
         self.reset_running_stats()
         reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in self._input_ndims:
             wanted = " or ".join(map(str, self._input_ndims))
-            raise ArgumentError(f"{self._get_name()}: expected {wanted} dims, got {input._meta}")
+            wanted += " dims in the input, starting with (batch, channels)"
+            raise ArgumentError(f"{self._get_name()}: expected {wanted}, got {input._meta}")
         mean, variance, affine = self.running_mean, self.running_var, (self.weight, self.bias)
         if not self.training and mean is not None:
             return F.batch_norm(input, mean, variance, *affine, eps=self.eps)
@@ -81,12 +84,16 @@ class _BatchNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
-    """For (batch, channels) or (batch, channels, length)."""
+    """Normalises each channel of (batch, channels) or (batch, channels, length) over the batch.
+
+    Training uses the batch's statistics and updates the running ones, which evaluation uses. With
+    `momentum=None`, the running statistics are a plain average over all batches.
+    """
 
     _input_ndims = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """For (batch, channels, height, width)."""
+    """Normalises each channel of (batch, channels, height, width), as `BatchNorm1d` does."""
 
     _input_ndims = (4,)

@@ -69,22 +69,26 @@ class _List(_Container):
         self._renumber(items)
 
     def append(self, module: Any) -> Self:
+        """Add an item at the end, and return the container."""
         unused = (str(i) for i in itertools.count(len(self)) if str(i) not in self._items)
         self._put(next(unused), module)
         return self
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Add several items at the end, and return the container."""
         for item in list(modules):
             self.append(item)
         return self
 
     def insert(self, index: int, module: Any) -> Self:
+        """Insert an item before `index`, renumber all the items, and return the container."""
         *items, added = self.append(module)
         items.insert(index, added)
         self._renumber(items)
         return self
 
     def pop(self, key: int | slice) -> Any:
+        """Remove and return the item at an index, or a slice of items. The rest are renumbered."""
         item = self[key]
         del self[key]
         return item
@@ -113,27 +117,42 @@ class _Dict(_Container):
         return key in self._items
 
     def keys(self) -> KeysView[str]:
+        """The keys, in the order of insertion."""
         return self._items.keys()
 
     def values(self) -> Iterable[Any]:
+        """The values, in the order of insertion."""
         return self._items.values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
+        """The (key, value) pairs, in the order of insertion."""
         return self._items.items()
 
     def pop(self, key: str) -> Any:
+        """Remove a key, and return its value."""
         return self._items.pop(key)
 
     def clear(self) -> None:
+        """Remove every item."""
         self._items.clear()
 
     def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Add or replace items, from a mapping or from (key, value) pairs."""
         for key, item in dict(modules).items():
             self[key] = item
 
 
 class Sequential(_List):
-    """Calls its modules in turn. They are given one by one, or as one dict of named ones."""
+    """Calls its modules in order, passing each one's output to the next.
+
+    Give the modules as separate arguments, or as one dict from names to modules.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> tuple(model(flow.ones(3, 4)).shape)
+    (3, 2)
+    >>> model[2]
+    Linear(in_features=8, out_features=2, bias=True)
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__()
@@ -151,14 +170,29 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
-    """A list whose modules are registered."""
+    """A list that registers its modules, so that `parameters`, `to` and `state_dict` find them.
+
+    Modules in a plain Python list are not found. A ModuleList has no `forward` of its own.
+
+    >>> layers = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(2))
+    >>> [name for name, _ in layers.named_parameters()]
+    ['0.weight', '1.weight']
+    """
+
+    _without_forward = "has no forward(): call its modules in a loop, or use nn.Sequential instead"
 
     def __init__(self, modules: Iterable[Module | None] | None = None) -> None:
         super().__init__()
+        is_iterable = isinstance(modules, Iterable) or hasattr(modules, "__getitem__")
+        if isinstance(modules, Module) and not is_iterable:
+            raise TypeError(
+                f"{self._get_name()}: expected a list of modules, got a single "
+                f"{modules._get_name()}: put it in a list, as in nn.ModuleList([layer])"
+            )
         self.extend(() if modules is None else modules)
 
     def _child_lines(self) -> list[str]:
-        """A run of equal modules takes one entry."""
+        """Consecutive modules that print alike share one entry."""
         lines, start = [], 0
         for text, run in itertools.groupby(map(repr, self)):
             count = len(list(run))
@@ -169,7 +203,7 @@ class ModuleList(_List):
 
 
 class ModuleDict(_Dict):
-    """A dict whose modules are registered."""
+    """A dict that registers its modules, so that `parameters`, `to` and `state_dict` find them."""
 
     def __init__(self, modules: Mapping[str, Any] | Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -192,4 +226,5 @@ class ParameterDict(_OfParameters, _Dict):
         self.update(() if parameters is None else parameters)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The parameter under `key`, or `default` if there is none."""
         return self._items.get(key, default)

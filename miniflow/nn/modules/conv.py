@@ -44,7 +44,8 @@ class _ConvNd(Module):
         super().__init__()
         name, channels = self._get_name(), (in_channels, out_channels)
         divides = groups > 0 and not any(count % groups for count in channels)
-        require(divides, f"{name}: groups must divide the channels {channels}, got {groups}")
+        both = f"in_channels ({in_channels}) and out_channels ({out_channels})"
+        require(divides, f"{name}: groups must divide {both}, got {groups}")
         known = padding_mode in _PADDING_MODES
         require(known, f"{name}: padding_mode must be in {_PADDING_MODES}, got {padding_mode!r}")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
@@ -58,6 +59,7 @@ class _ConvNd(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the filters and the bias anew, uniformly within ±1 / sqrt(fan in)."""
         reset_by_fan_in(self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,12 +84,19 @@ class _ConvNd(Module):
 
 
 class Conv1d(_ConvNd):
-    """Learned filters over (batch, channels, length)."""
+    """A convolution with learned filters, over an input shaped (batch, channels, length)."""
 
     _ndim, _convolve = 1, staticmethod(F.conv1d)
 
 
 class Conv2d(_ConvNd):
-    """Learned filters over (batch, channels, height, width)."""
+    """A convolution with learned filters, over an input shaped (batch, channels, height, width).
+
+    `padding` is a number, a pair, "valid" (none) or "same" (the output keeps the input's size).
+
+    >>> conv = nn.Conv2d(3, 8, kernel_size=3, stride=2, padding=1)
+    >>> tuple(conv(flow.ones(1, 3, 32, 32)).shape)
+    (1, 8, 16, 16)
+    """
 
     _ndim, _convolve = 2, staticmethod(F.conv2d)

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 from miniflow.core.tensor import Tensor
 from miniflow.nn.modules.module import Module, settings
+from miniflow.nn.modules.utils import refuse_input
 
 __all__ = ["Flatten", "Unflatten"]
 
 
 class Flatten(Module):
-    """Merges dims: by default all but the batch."""
+    """Merges the dims from `start_dim` to `end_dim` into one: by default, all but the batch."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()
+        refuse_input(self, start_dim, "(x)")
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ __all__ = ["Fold", "Unfold"]
 
 
 class Unfold(Module):
-    """Cuts images into patches: (batch, channels * window, places)."""
+    """Cuts images into patches, and returns (batch, channels * window size, patches)."""
 
     def __init__(
         self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1

@@ -56,7 +56,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 class _Tap(Function):
-    """Passes values on, and hands all their gradients at once to a function that may swap them."""
+    """An identity op whose backward hands all the gradients to `swap`, which may replace them."""
 
     @staticmethod
     def forward(ctx: Any, swap: Hook, *values: Any) -> tuple[Any, ...]:
@@ -79,7 +79,10 @@ def _tapped(swap: Hook, values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _BackwardWatch:
-    """Runs a module's backward hooks for one call, from taps on its outputs and on its inputs."""
+    """Runs a module's backward hooks for one call.
+
+    A `_Tap` on the outputs runs the pre-hooks, and a `_Tap` on the inputs runs the other hooks.
+    """
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -103,13 +106,14 @@ class _BackwardWatch:
         for hook in hooks:
             if (changed := hook(self.module, grads, *more)) is not None:
                 if len(_as_tuple(changed)) != len(grads):
-                    raise RuntimeError(f"a backward hook must return {len(grads)} gradients")
+                    counts = f"{len(grads)} gradients, got {len(_as_tuple(changed))}"
+                    raise RuntimeError(f"a backward hook must return None or {counts}")
                 grads = _as_tuple(changed)
         return grads
 
     def _before(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
         self.grad_output = grads = self._run(self.pre_hooks, grads)
-        if not any(self.input_needs):  # so no gradient will reach the other tap
+        if not any(self.input_needs):  # no gradient will reach the tap on the inputs
             self._after((None,) * len(self.input_needs))
         return grads
 

@@ -29,7 +29,12 @@ class Identity(Module):
 
 
 class Linear(Module):
-    """input @ weight.T + bias."""
+    """A fully connected layer, which computes `input @ weight.T + bias` over the last dim.
+
+    >>> layer = nn.Linear(4, 2)
+    >>> tuple(layer.weight.shape), tuple(layer(flow.ones(3, 4)).shape)
+    ((2, 4), (3, 2))
+    """
 
     def __init__(
         self,
@@ -46,6 +51,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weight and the bias anew, uniformly within ±1 / sqrt(in_features)."""
         reset_by_fan_in(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from miniflow.core.tensor import Tensor
 from miniflow.nn import functional as F
 from miniflow.nn.composed.losses import chosen_reduction
 from miniflow.nn.modules.module import Module
+from miniflow.nn.modules.utils import refuse_input
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CosineSimilarity", "CrossEntropyLoss", "HuberLoss",
@@ -18,6 +19,7 @@ class _Loss(Module):
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:
         super().__init__()
+        refuse_input(self, size_average, "(input, target)")
         self.reduction = chosen_reduction(size_average, reduce, reduction)
 
 
@@ -48,7 +50,7 @@ class MSELoss(_Loss):
 
 
 class HuberLoss(_Loss):
-    """Half the squared gap up to `delta`, and a straight line beyond."""
+    """A loss that is half the squared error up to an error of `delta`, and linear beyond."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -76,7 +78,7 @@ class SmoothL1Loss(_Loss):
 
 
 class KLDivLoss(_Loss):
-    """The divergence of log-probabilities from a target distribution."""
+    """The Kullback-Leibler divergence KL(target || input). The input is log-probabilities."""
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class KLDivLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
-    """The cross entropy of yes-or-no probabilities."""
+    """The binary cross entropy between predicted probabilities and targets in [0, 1]."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
@@ -140,7 +142,14 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
-    """The loss of logits, with classes along dim 1, against class numbers or probabilities."""
+    """The cross entropy between logits and targets, which are class indices or probabilities.
+
+    Classes are along dim 1. The loss applies the softmax itself, so pass it raw logits.
+
+    >>> logits = flow.zeros(2, 4)  # four equally likely classes, so the loss is log(4)
+    >>> round(nn.CrossEntropyLoss()(logits, flow.tensor([0, 3])).item(), 4)
+    1.3863
+    """
 
     def __init__(
         self,

@@ -1,4 +1,8 @@
-"""Module. Its members are in tree.py, its state dict in state.py and its hooks in hooks.py."""
+"""Module, the base class of layers and models.
+
+Three files beside this one hold its parts: tree.py registers parameters, buffers and children,
+state.py saves and loads state dicts, and hooks.py runs the hooks.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from typing import Any, Self
 
 from miniflow.autograd.hooks import RemovableHandle
 from miniflow.base import devices, dtypes
+from miniflow.base.tracebacks import hide_engine_frames
 from miniflow.core.modes import no_grad, thread
 from miniflow.core.tensor import Tensor
 from miniflow.nn.modules.hooks import ForwardHook, Hook, Hooks, add_hook, call_with_hooks
@@ -23,33 +28,62 @@ __all__ = ["Module"]
 
 
 def _missing_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-    raise NotImplementedError(f"{self._get_name()} must define forward()")
+    """Compute the module's result. A subclass defines this method, and users call `module(x)`."""
+    raise NotImplementedError(f"{self._get_name()} {self._without_forward}")
 
 
 class Module(Stateful):
-    """A layer or a model. Assign parameters and modules in `__init__`, and define `forward`."""
+    """The base class of layers and models.
+
+    A subclass calls `super().__init__()`, assigns its parameters and child modules as attributes,
+    and defines `forward`. Calling the module runs `forward`, with any hooks around it.
+
+    >>> class Residual(nn.Module):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.inner = nn.Linear(width, width)
+    ...     def forward(self, x):
+    ...         return x + self.inner(x)
+    >>> model = Residual(4)
+    >>> [name for name, _ in model.named_parameters()]
+    ['inner.weight', 'inner.bias']
+    >>> tuple(model(flow.ones(2, 4)).shape)
+    (2, 4)
+    """
 
     forward: Callable[..., Any] = _missing_forward
+    _without_forward = "must define forward() before it can be called"  # ends that error's message
 
     def __init__(self) -> None:
         super().__init__()
         self.training = True
-        self._ever_hooked = False  # so that an ordinary call tests one flag
+        self._ever_hooked = False  # a call without hooks tests this flag, not four dicts
         self._forward_pre_hooks: Hooks = OrderedDict()
         self._forward_hooks: Hooks = OrderedDict()
         self._backward_pre_hooks: Hooks = OrderedDict()
         self._backward_hooks: Hooks = OrderedDict()
+        if thread.modes.tracer or thread.modes.compiled_part:
+            self._is_temporary = True  # made inside a compiled call, so perhaps anew on each call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (tracer := thread.modes.tracer) is not None:
-            tracer.watch(self)
+        modes = thread.modes
+        if modes.tracer is not None:
+            modes.tracer.watch(self)
+        elif modes.compiled_part is not None and (compiled := modes.compiled_part(self)):
+            return compiled(*args, **kwargs)
         try:
             if self._ever_hooked:
                 return call_with_hooks(self, args, kwargs)
             return self.forward(*args, **kwargs)
-        except AttributeError:
-            refuse_foreign(self._get_name(), (*args, *kwargs.values()))
+        except Exception as error:
+            hide_engine_frames(error)
+            if isinstance(error, AttributeError):
+                refuse_foreign(self._get_name(), (*args, *kwargs.values()))
             raise
+
+    # A module that is compiled by itself is entered here, since a subclass's own `__call__` has
+    # already run by then.
+    _plain_call = staticmethod(__call__)
 
     def _add_call_hook(self, hooks: Hooks, hook: Any, prepend: bool) -> RemovableHandle:
         self._ever_hooked = True
@@ -58,7 +92,7 @@ class Module(Stateful):
     def register_forward_pre_hook(
         self, hook: Hook, *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """`hook(module, args)` runs before `forward`, and may return other arguments."""
+        """Call `hook(module, args)` before each `forward`. The hook may return new arguments."""
         return self._add_call_hook(self._forward_pre_hooks, ForwardHook(hook, with_kwargs), prepend)
 
     def register_forward_hook(
@@ -69,27 +103,30 @@ class Module(Stateful):
         with_kwargs: bool = False,
         always_call: bool = False,
     ) -> RemovableHandle:
-        """`hook(module, args, output)` runs after `forward`, and may return another output."""
+        """Call `hook(module, args, output)` after each `forward`. It may return a new output."""
         entry = ForwardHook(hook, with_kwargs, always_call)
         return self._add_call_hook(self._forward_hooks, entry, prepend)
 
     def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        """`hook(module, grad_output)` may return other gradients for the outputs."""
+        """Call `hook(module, grad_output)` in backward. It may return a new `grad_output`."""
         return self._add_call_hook(self._backward_pre_hooks, hook, prepend)
 
     def register_full_backward_hook(self, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        """`hook(module, grad_input, grad_output)` may return others for the positional inputs."""
+        """Call `hook(module, grad_input, grad_output)` once backward has passed this module.
+
+        `grad_input` holds the gradients of the positional inputs. The hook may return new ones.
+        """
         return self._add_call_hook(self._backward_hooks, hook, prepend)
 
     def apply(self, fn: Callable[[Any], Any]) -> Self:
-        """Call `fn` on every module, children first."""
+        """Call `fn` on this module and on every module below it, children first."""
         for child in self.children():
             child.apply(fn)
         fn(self)
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` here and below. Dropout and batch norm read it."""
+        """Set `training` on this module and all below it. Dropout and batch norm read the flag."""
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be a bool, got {mode!r}")
         self.training = mode
@@ -98,7 +135,7 @@ class Module(Stateful):
         return self
 
     def eval(self) -> Self:
-        """The same as `train(False)`."""
+        """Switch to evaluation mode. This is `train(False)`, and does not turn gradients off."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -108,13 +145,16 @@ class Module(Stateful):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the parameters' gradients, or fill them with zeros."""
+        """Set each parameter's gradient to None or, with `set_to_none=False`, to zeros."""
         for parameter in self.parameters():
             grad = parameter.grad
             parameter.grad = None if set_to_none or grad is None else grad.detach().zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert every tensor. A Parameter stays the same object, so ties and optimizers hold."""
+        """Replace each parameter, gradient and buffer by `fn` of it.
+
+        A Parameter stays the same object, so tied weights stay tied and optimizers stay valid.
+        """
         for child in self.children() if recurse else ():
             child._apply(fn)
         with no_grad():
@@ -147,7 +187,7 @@ class Module(Stateful):
         return self._apply(convert)
 
     def to_empty(self, *, device: devices.DeviceLike | None, recurse: bool = True) -> Self:
-        """Move to a device without the values."""
+        """Give each parameter and buffer uninitialized memory on `device`, copying no values."""
         return self._apply(
             lambda x: empty(x.shape, dtype=x.dtype, device=x.device if device is None else device),
             recurse,
@@ -188,7 +228,7 @@ class Module(Stateful):
         return builtins.type(self).__name__
 
     def extra_repr(self) -> str:
-        """What `repr` shows of the module's own settings."""
+        """The module's own settings, as text for `repr`. A subclass may override this."""
         return ""
 
     def _child_lines(self) -> list[str]:
@@ -203,5 +243,5 @@ class Module(Stateful):
 
 
 def settings(module: Module, *names: str) -> str:
-    """Some attributes, as `extra_repr` shows them."""
+    """Format the named attributes as `name=value` pairs, for `extra_repr`."""
     return ", ".join(f"{name}={getattr(module, name)}" for name in names)

@@ -15,7 +15,14 @@ __all__ = ["GroupNorm", "LayerNorm", "RMSNorm"]
 
 
 class LayerNorm(Module):
-    """Zero mean and unit variance over the trailing dims, then a learned scale and shift."""
+    """Normalises the trailing dims to zero mean and unit variance, then scales and shifts them.
+
+    `normalized_shape` gives the sizes of those dims, and the shape of the learned scale and shift.
+
+    >>> y = nn.LayerNorm(2)(flow.tensor([[1.0, 3.0], [50.0, 10.0]]))
+    >>> y.round().tolist()
+    [[-1.0, 1.0], [1.0, -1.0]]
+    """
 
     def __init__(
         self,
@@ -34,6 +41,7 @@ class LayerNorm(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the scale to one and the shift to zero."""
         reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -44,7 +52,7 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """Unit mean square over the trailing dims, then a learned scale."""
+    """Divides the trailing dims by their root mean square, then applies a learned scale."""
 
     def __init__(
         self,
@@ -62,6 +70,7 @@ class RMSNorm(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the scale to one."""
         reset_affine(self.weight, None)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,7 +81,7 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """Zero mean and unit variance over groups of channels, then a learned scale and shift."""
+    """Normalises groups of channels in each sample, then applies a learned scale and shift."""
 
     def __init__(
         self,
@@ -87,7 +96,8 @@ class GroupNorm(Module):
     ) -> None:
         super().__init__()
         divides = num_groups > 0 and num_channels % num_groups == 0
-        require(divides, f"GroupNorm: {num_channels} channels do not make {num_groups} groups")
+        sizes = f"num_groups={num_groups} and num_channels={num_channels}"
+        require(divides, f"GroupNorm: num_groups must divide num_channels, got {sizes}")
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
         for name, wanted in ("weight", affine), ("bias", affine and bias):
@@ -95,6 +105,7 @@ class GroupNorm(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set the scale to one and the shift to zero."""
         reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:

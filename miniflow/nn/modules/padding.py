@@ -34,7 +34,7 @@ class _Pad(Module):
 
 
 class ConstantPad1d(_Pad):
-    """Adds `value` at the (left, right) of the last dim."""
+    """Pads the last dim with `value`. `padding` is one width, or (left, right)."""
 
     def __init__(self, padding: Sizes, value: float) -> None:
         super().__init__(padding)
@@ -45,40 +45,40 @@ class ConstantPad1d(_Pad):
 
 
 class ConstantPad2d(ConstantPad1d):
-    """Adds `value` at the (left, right, top, bottom) of the last two dims."""
+    """Pads the last two dims with `value`. `padding` is a width, or (left, right, top, bottom)."""
 
     _ndim = 2
 
 
 class ZeroPad1d(_Pad):
-    """Adds zeros at the (left, right) of the last dim."""
+    """Pads the last dim with zeros. `padding` is one width, or (left, right)."""
 
 
 class ZeroPad2d(_Pad):
-    """Adds zeros at the (left, right, top, bottom) of the last two dims."""
+    """Pads the last two dims with zeros. `padding` is one width, or (left, right, top, bottom)."""
 
     _ndim = 2
 
 
 class ReflectionPad1d(_Pad):
-    """Mirrors the last dim about its ends."""
+    """Pads the last dim with a mirror image of the values at each end."""
 
     _mode = "reflect"
 
 
 class ReflectionPad2d(_Pad):
-    """Mirrors the last two dims about their ends."""
+    """Pads the last two dims with a mirror image of the values at each edge."""
 
     _ndim, _mode = 2, "reflect"
 
 
 class ReplicationPad1d(_Pad):
-    """Repeats the ends of the last dim."""
+    """Pads the last dim by repeating the value at each end."""
 
     _mode = "replicate"
 
 
 class ReplicationPad2d(_Pad):
-    """Repeats the ends of the last two dims."""
+    """Pads the last two dims by repeating the values at each edge."""
 
     _ndim, _mode = 2, "replicate"

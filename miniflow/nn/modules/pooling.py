@@ -92,32 +92,48 @@ class _AdaptiveMaxPoolNd(_AdaptivePoolNd):
 
 
 class MaxPool1d(_MaxPoolNd):
+    """Slides a window over the last dim, and takes the maximum at each position."""
+
     _pool = staticmethod(F.max_pool1d)
 
 
 class MaxPool2d(_MaxPoolNd):
+    """Slides a window over the last two dims, and takes the maximum at each position."""
+
     _pool = staticmethod(F.max_pool2d)
 
 
 class AvgPool1d(_AvgPoolNd):
+    """Slides a window over the last dim, and takes the mean at each position."""
+
     _pool = staticmethod(F.avg_pool1d)
 
 
 class AvgPool2d(_AvgPoolNd):
+    """Slides a window over the last two dims, and takes the mean at each position."""
+
     _pool = staticmethod(F.avg_pool2d)
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
+    """Cuts the last dim into `output_size` bins, and takes the maximum of each bin."""
+
     _pool = staticmethod(F.adaptive_max_pool1d)
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
+    """Cuts the last two dims into `output_size` bins, and takes the maximum of each bin."""
+
     _pool = staticmethod(F.adaptive_max_pool2d)
 
 
 class AdaptiveAvgPool1d(_AdaptivePoolNd):
+    """Cuts the last dim into `output_size` bins, and takes the mean of each bin."""
+
     _pool = staticmethod(F.adaptive_avg_pool1d)
 
 
 class AdaptiveAvgPool2d(_AdaptivePoolNd):
+    """Cuts the last two dims into `output_size` bins, and takes the mean of each bin."""
+
     _pool = staticmethod(F.adaptive_avg_pool2d)

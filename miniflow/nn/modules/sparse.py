@@ -1,4 +1,4 @@
-"""The lookup table."""
+"""The embedding layer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,14 @@ __all__ = ["Embedding"]
 
 
 class Embedding(Module):
-    """One learned row for each id. The row `padding_idx` starts as zeros and gets no gradient."""
+    """A table with one learned vector for each integer id, such as each token of a vocabulary.
+
+    The row `padding_idx` starts as zeros and gets no gradient.
+
+    >>> table = nn.Embedding(10, 4)
+    >>> tuple(table(flow.tensor([[1, 2, 9]])).shape)
+    (1, 3, 4)
+    """
 
     def __init__(
         self,
@@ -53,12 +60,13 @@ class Embedding(Module):
     def from_pretrained(
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
     ) -> Self:
-        """A table over the given rows, which it shares."""
+        """Make a table whose weight shares the memory of `embeddings`, a (rows, width) matrix."""
         require(embeddings.ndim == 2, f"Embedding: expected a matrix, got {embeddings._meta}")
         rows, width = embeddings.shape
         return cls(rows, width, padding_idx, _weight=embeddings, _freeze=freeze, **options)
 
     def reset_parameters(self) -> None:
+        """Draw the rows anew from the standard normal, and zero the row `padding_idx`."""
         init.normal_(self.weight)
         if self.padding_idx is not None:
             init.zeros_(self.weight.detach()[self.padding_idx])

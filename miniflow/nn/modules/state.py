@@ -1,4 +1,4 @@
-"""The second part of Module: its state dict, out and in."""
+"""The part of Module that saves and loads state dicts."""
 
 from __future__ import annotations
 
@@ -41,17 +41,20 @@ class Stateful(Tree):
         self._load_state_dict_post_hooks: Hooks = OrderedDict()
 
     def register_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
-        """`hook(module, prefix, keep_vars)`."""
+        """Call `hook(module, prefix, keep_vars)` before `state_dict` reads this module."""
         return add_hook(self._state_dict_pre_hooks, hook)
 
     def register_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
-        """`hook(module, state_dict, prefix, local_metadata)`, which may edit the dict."""
+        """Call `hook(module, state_dict, prefix, local_metadata)`, which may edit a saved dict."""
         return add_hook(self._state_dict_hooks, hook)
 
     _register_state_dict_hook = register_state_dict_post_hook
 
     def register_load_state_dict_pre_hook(self, hook: Hook) -> RemovableHandle:
-        """`hook(module, *the arguments of _load_from_state_dict)`, which may edit the dict."""
+        """Call a hook before this module loads its part of a state dict, which the hook may edit.
+
+        The hook receives the module, followed by the arguments of `_load_from_state_dict`.
+        """
         return add_hook(self._load_state_dict_pre_hooks, hook)
 
     def _register_load_state_dict_pre_hook(
@@ -61,7 +64,10 @@ class Stateful(Tree):
         return add_hook(self._load_state_dict_pre_hooks, adapted)
 
     def register_load_state_dict_post_hook(self, hook: Hook) -> RemovableHandle:
-        """`hook(module, incompatible_keys)`, which may excuse keys by removing them."""
+        """Call `hook(module, incompatible_keys)` after loading.
+
+        A key that the hook removes from the missing or unexpected keys is not an error.
+        """
         return add_hook(self._load_state_dict_post_hooks, hook)
 
     def _own_state(self) -> dict[str, Tensor]:
@@ -72,7 +78,14 @@ class Stateful(Tree):
     def state_dict(
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """Parameters and persistent buffers by name. The values share the module's memory."""
+        """Return the parameters and persistent buffers, keyed by their dotted paths.
+
+        The values share the module's memory, so clone them if they must survive further training.
+
+        >>> model = nn.Sequential(nn.Linear(4, 2), nn.ReLU())
+        >>> {name: tuple(value.shape) for name, value in model.state_dict().items()}
+        {'0.weight': (2, 4), '0.bias': (2,)}
+        """
         destination = OrderedDict() if destination is None else destination
         for hook in self._state_dict_pre_hooks.values():
             hook(self, prefix, keep_vars)
@@ -98,13 +111,17 @@ class Stateful(Tree):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy values into the module's tensors, or with `assign` put them in their place.
+        """Copy a state dict's values into the module, and return the keys that did not match.
 
-        They may be NumPy's arrays or PyTorch's tensors too.
-        Nothing changes unless every shape fits and, if `strict`, every key matches.
+        The values may also be NumPy arrays or PyTorch tensors. With `assign`, they replace the
+        module's tensors instead of being copied. Nothing changes unless every shape fits and, if
+        `strict`, every key matches.
         """
         if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict: expected a dict, got {type(state_dict).__name__}")
+            raise TypeError(
+                f"load_state_dict: expected a dict, got {type(state_dict).__name__}; "
+                "pass the result of model.state_dict() or of miniflow.load(path)"
+            )
         keys = IncompatibleKeys([], [])
         errors: list[str] = []
         writes: list[Callable[[], Any]] = []
@@ -114,7 +131,8 @@ class Stateful(Tree):
             module._load_from_state_dict(values, prefix, metadata, True, *keys, errors)
             hooks = module._load_state_dict_post_hooks.values()
             post_hooks[:0] = [functools.partial(hook, module, keys) for hook in hooks]
-        # A post hook expects loaded weights, and only after it are the keys final.
+        # Post hooks expect loaded weights and may excuse keys, so with any such hook the keys
+        # can only be checked after the writes.
         self._check_loaded(errors, keys, strict and not post_hooks)
         with no_grad():
             for action in writes + post_hooks:
@@ -128,6 +146,11 @@ class Stateful(Tree):
             for kind, listed in zip(("Missing", "Unexpected"), keys)
             if strict and listed
         ]
+        if lines:
+            lines.append(
+                "If this is a whole checkpoint, pass only the model's entry. Otherwise rename the "
+                "keys, or pass strict=False to load only those that match."
+            )
         if lines or errors:
             title = f"Error(s) in loading state_dict for {type(self).__name__}:"
             raise RuntimeError("\n\t".join([title, *lines, *errors]))
@@ -142,7 +165,10 @@ class Stateful(Tree):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Check this module's own entries. Subclasses override it to accept older layouts."""
+        """Check this module's own entries, and queue their writes.
+
+        A subclass may override this method to accept checkpoints in an older layout.
+        """
         problems = missing_keys, unexpected_keys, error_msgs
         for hook in self._load_state_dict_pre_hooks.values():
             hook(self, state_dict, prefix, local_metadata, strict, *problems)
@@ -180,7 +206,7 @@ class Stateful(Tree):
 def _shares(
     module: Stateful, values: dict[str, Any], prefix: str
 ) -> Iterator[tuple[Stateful, dict[str, Any], str]]:
-    """Each module with its part of a state dict, as its parent's hooks left it."""
+    """Yield each module with its part of a state dict, after any edits by its parent's hooks."""
     yield module, values, prefix
     for name, child in module._modules.items():
         if child is not None:
@@ -205,7 +231,7 @@ def _checked(key: str, value: Any, target: Tensor, assign: bool) -> Tensor:
     if value.shape != target.shape:
         raise ValueError(
             f"size mismatch for {key}: the model has shape {tuple(target.shape)}, "
-            f"got {tuple(value.shape)}"
+            f"but the state dict has {tuple(value.shape)}"
         )
     if not assign and value.is_meta and not target.is_meta:
         raise ValueError(f"{key} is on the meta device, so it has no values to copy")

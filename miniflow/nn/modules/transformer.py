@@ -40,7 +40,7 @@ def _get_clones(module: Module, count: int) -> ModuleList:
 
 
 class _Layer(Module):
-    """Some attention blocks and a feed-forward one, each with a norm, dropout and a skip."""
+    """Attention blocks and a feed-forward block, each with a norm, dropout and a residual add."""
 
     _attention_names: tuple[str, ...]
 
@@ -106,7 +106,7 @@ def _attend(
 
 
 class TransformerEncoderLayer(_Layer):
-    """Self-attention, then a feed-forward block."""
+    """One encoder layer: self-attention, then a feed-forward block."""
 
     _attention_names = ("self_attn",)
 
@@ -126,7 +126,7 @@ class TransformerEncoderLayer(_Layer):
 
 
 class TransformerDecoderLayer(_Layer):
-    """Self-attention, attention to the encoder's memory, then a feed-forward block."""
+    """One decoder layer: self-attention, attention to `memory`, then a feed-forward block."""
 
     _attention_names = ("self_attn", "multihead_attn")
 
@@ -163,7 +163,10 @@ class TransformerDecoderLayer(_Layer):
 
 
 class TransformerEncoder(Module):
-    """Copies of one layer, then an optional norm. The last two flags have no effect."""
+    """A stack of `num_layers` copies of an encoder layer, followed by an optional norm.
+
+    `enable_nested_tensor` and `mask_check` have no effect.
+    """
 
     def __init__(
         self,
@@ -195,7 +198,7 @@ class TransformerEncoder(Module):
 
 
 class TransformerDecoder(Module):
-    """Copies of one layer, then an optional norm."""
+    """A stack of `num_layers` copies of a decoder layer, followed by an optional norm."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__()
@@ -228,7 +231,7 @@ class TransformerDecoder(Module):
 
 
 class Transformer(Module):
-    """An encoder and a decoder. Embeddings, positions and the output head are the caller's."""
+    """An encoder-decoder transformer, without embeddings, position encodings or output head."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The first part of Module: it registers parameters, buffers and children, and walks them."""
+"""The part of Module that registers and lists its members: parameters, buffers and children."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn, Self
 
+from miniflow.base.errors import type_name
 from miniflow.core.protocols import ModuleBase
 from miniflow.core.tensor import Tensor
 from miniflow.nn.parameter import Buffer, Parameter
 
-_STORES = ("_parameters", "_buffers", "_modules")
+_STORES = ModuleBase._member_tables
 
 
 class _Members(dict[str, Any], MutableMapping[str, Any]):
@@ -21,7 +22,7 @@ class _Members(dict[str, Any], MutableMapping[str, Any]):
     """
 
     def __init__(self, owner: Tree, items: Mapping[str, Any]) -> None:
-        self._owner = weakref.ref(owner)  # a cycle would keep a dropped model's memory
+        self._owner = weakref.ref(owner)  # a cycle would delay freeing a dropped model
         self.update(items)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -37,7 +38,7 @@ class _Members(dict[str, Any], MutableMapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
-    # Unlike dict's own, these go through the two methods above.
+    # MutableMapping's versions call `__setitem__` and `__delitem__`, which dict's own do not.
     update, setdefault = MutableMapping.update, MutableMapping.setdefault
     pop, popitem, clear = MutableMapping.pop, MutableMapping.popitem, MutableMapping.clear
 
@@ -46,8 +47,24 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def _init_advice(module: Tree) -> str:
+    return f"{type(module).__name__}.__init__ must call super().__init__() first"
+
+
+def _misfit(value: Any, kind: type) -> str:
+    """Describe a value that cannot be a member of this kind, with advice for common mistakes."""
+    if kind is Parameter and isinstance(value, Tensor):
+        return "a plain tensor: wrap it in nn.Parameter, or use copy_() under no_grad()"
+    if kind is Tree and isinstance(value, type):
+        return f"the class {value.__name__}: make an instance, as in {value.__name__}()"
+    if kind is Tree and isinstance(value, list | tuple | Iterator):
+        return f"a {type_name(value)}: write nn.Sequential(*layers) or nn.ModuleList(layers)"
+    if kind is Tree and callable(value):
+        return "a function: use its layer, such as nn.ReLU(), or call the function in forward()"
+    return type_name(value)
+
+
 class Tree(ModuleBase):
-    _member_tables = _STORES
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
@@ -58,25 +75,26 @@ class Tree(ModuleBase):
         vars(self)["_non_persistent_buffers_set"] = set()
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """Add a parameter, as assigning one does. None keeps the name free for one."""
+        """Add a parameter, as assigning to an attribute does. None only reserves the name."""
         self._register_member("_parameters", name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Add state that follows `to` and, if persistent, is part of `state_dict`."""
+        """Add an untrained tensor, which `to` moves and, if persistent, `state_dict` holds."""
         self._register_member("_buffers", name, tensor, Tensor)
         self._non_persistent_buffers_set.discard(name)
         if not persistent:
             self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: Tree | None) -> None:
-        """Add a child, as assigning one does."""
+        """Add a child module, as assigning to an attribute does."""
         self._register_member("_modules", name, module, Tree)
 
     register_module = add_module
 
     def _register_member(self, store: str, name: str, value: Any, kind: type) -> None:
         if store not in vars(self):
-            raise AttributeError(f"cannot assign {name!r} before Module.__init__() is called")
+            problem = f"cannot assign {name!r} before Module.__init__() is called"
+            raise AttributeError(f"{problem}: {_init_advice(self)}")
         if not isinstance(name, str):
             raise TypeError(f"a member's name must be a string, got {type(name).__name__}")
         if not name or "." in name:
@@ -85,7 +103,8 @@ class Tree(ModuleBase):
             raise KeyError(f"attribute {name!r} already exists")
         if value is not None and not isinstance(value, kind):
             wanted = "Module" if kind is Tree else kind.__name__
-            raise TypeError(f"{name!r} must be a {wanted} or None, got {type(value).__name__}")
+            member = f"{type(self).__name__}'s member {name!r}"
+            raise TypeError(f"{member} must be a {wanted} or None, got {_misfit(value, kind)}")
         vars(self)[store][name] = value
 
     def _store_of(self, name: str) -> str | None:
@@ -110,22 +129,27 @@ class Tree(ModuleBase):
 
     def _assign_member(self, store: str, name: str, value: Any) -> None:
         if name in vars(self) and self._store_of(name) != store:
-            delattr(self, name)  # it changes from one kind of attribute to another
+            delattr(self, name)  # the name moves from one kind of attribute to another
         if store == "_parameters":
             self.register_parameter(name, value)
         elif store == "_buffers":
             kept = name not in vars(self).get("_non_persistent_buffers_set", ())
             self.register_buffer(name, value, getattr(value, "persistent", kept))
         elif store in vars(self) and isinstance(value, Tree):
-            self._modules[name] = value  # it may hide a class attribute, such as a default of None
+            self._modules[name] = value  # unlike add_module, this may hide a class attribute
         else:
             self.add_module(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        """Reached for missing names, and from subclasses that forward attributes."""
+        """Members are plain attributes, so only a missing name or a subclass's call gets here."""
         if store := self._store_of(name):
             return vars(self)[store][name]
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        problem = f"{type(self).__name__!r} object has no attribute {name!r}"
+        if "_modules" not in vars(self):
+            problem += f": {_init_advice(self)}"
+        elif isinstance(getattr(type(self), name, None), property):
+            problem += ": the property of that name raised an AttributeError of its own"
+        raise AttributeError(problem)
 
     def __delattr__(self, name: str) -> None:
         if store := self._store_of(name):
@@ -137,7 +161,7 @@ class Tree(ModuleBase):
     def named_modules(
         self, memo: set[int] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
-        """This module and all below it, parents first."""
+        """Yield (dotted path, module) for this module and all below it, parents first."""
         memo = set() if memo is None else memo
         if id(self) in memo:
             return
@@ -168,7 +192,7 @@ class Tree(ModuleBase):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """A tied parameter appears once, under its first name."""
+        """Yield (dotted path, parameter). A tied parameter appears once, under its first name."""
         return self._named_members(
             lambda module: module._parameters.items(), prefix, recurse, remove_duplicate
         )
@@ -176,29 +200,29 @@ class Tree(ModuleBase):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each buffer, with its dotted path."""
+        """Yield (dotted path, buffer) for each buffer."""
         return self._named_members(
             lambda module: module._buffers.items(), prefix, recurse, remove_duplicate
         )
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
-        """The modules directly below this one, with their names."""
+        """Yield (name, module) for each module directly below this one."""
         return self._named_members(lambda module: module._modules.items(), recurse=False)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """Each parameter once: this module's and, with `recurse`, those of all below it."""
+        """Yield each parameter of this module once. `recurse` includes all modules below it."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """Each buffer once: this module's and, with `recurse`, those of all below it."""
+        """Yield each buffer of this module once. `recurse` includes all modules below it."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def children(self) -> Iterator[Any]:
-        """The modules directly below this one."""
+        """Yield the modules directly below this one."""
         return (child for _, child in self.named_children())
 
     def modules(self) -> Iterator[Any]:
-        """This module and all below it, parents first."""
+        """Yield this module and all modules below it, parents first."""
         return (module for _, module in self.named_modules())
 
     def _find_member(self, target: str, kind: type, noun: str) -> Any:
@@ -210,7 +234,7 @@ class Tree(ModuleBase):
         return found
 
     def get_submodule(self, target: str) -> Any:
-        """The module at a dotted path."""
+        """The module at a dotted path, such as `layers.0.attention`."""
         return self._find_member(target, Tree, "module")
 
     def get_parameter(self, target: str) -> Parameter:
@@ -225,7 +249,7 @@ class Tree(ModuleBase):
         return buffers[name]
 
     def set_submodule(self, target: str, module: Tree, strict: bool = False) -> None:
-        """Put a module at a dotted path. With `strict`, one must be there already."""
+        """Put a module at a dotted path. With `strict`, it must replace an existing module."""
         path, _, name = target.rpartition(".")
         if strict:
             self.get_submodule(target)

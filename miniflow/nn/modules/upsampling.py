@@ -12,7 +12,7 @@ __all__ = ["Upsample"]
 
 
 class Upsample(Module):
-    """Resizes the dims after the batch and the channels."""
+    """Resizes the spatial dims of (batch, channels, ...), to `size` or by `scale_factor`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What the layers' constructors share."""
+"""Helpers for the layers' constructors."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from miniflow.base import devices, dtypes
+from miniflow.core.tensor import Tensor
 from miniflow.nn import init
 from miniflow.nn.parameter import Parameter
 from miniflow.ops.creation import empty
@@ -16,7 +17,9 @@ Dtype: TypeAlias = dtypes.dtype | None
 
 
 def new_parameter(shape: Sequence[int], device: Device, dtype: Dtype) -> Parameter:
-    """A parameter for `reset_parameters` to fill."""
+    """An uninitialized parameter, for `reset_parameters` to fill."""
+    if any(isinstance(size, float) for size in shape):
+        raise TypeError(f"a layer's sizes must be integers, got {tuple(shape)}: divide with //")
     return Parameter(empty(shape, device=device, dtype=dtype))
 
 
@@ -27,7 +30,7 @@ def optional_parameter(
 
 
 def reset_by_fan_in(weight: Parameter, bias: Parameter | None) -> None:
-    """PyTorch's default for products: both uniform within 1 / sqrt(fan in)."""
+    """PyTorch's default for linear and convolution layers: uniform within ±1 / sqrt(fan in)."""
     bound = 1 / math.sqrt(math.prod(weight.shape[1:]) or math.inf)
     init.uniform_(weight, -bound, bound)
     if bias is not None:
@@ -35,11 +38,21 @@ def reset_by_fan_in(weight: Parameter, bias: Parameter | None) -> None:
 
 
 def reset_affine(weight: Parameter | None, bias: Parameter | None) -> None:
-    """A norm's scale and shift start as the identity."""
+    """Set a norm's scale to one and its shift to zero."""
     if weight is not None:
         init.ones_(weight)
     if bias is not None:
         init.zeros_(bias)
+
+
+def refuse_input(layer: object, setting: object, call: str) -> None:
+    """Catch `nn.ReLU(x)`, which would otherwise take the input for a setting."""
+    if isinstance(setting, Tensor) and setting.ndim:
+        name = type(layer).__name__
+        raise TypeError(
+            f"{name}'s constructor takes settings, but got an input tensor: "
+            f"make the layer first and then call it, as in nn.{name}(){call}"
+        )
 
 
 def _pair(x: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from miniflow.ops.creation import zeros
 from miniflow.ops.inplace import write
 from miniflow.ops.pointwise import Formula
 from miniflow.ops.tensor_lists import clip_factor, scale_all_, total_norm
+from miniflow.optim.optimizer import as_list, not_a_parameter
 from miniflow.primitives.formula.expr import apply
 
 __all__ = [
@@ -27,12 +28,16 @@ _CLIP = Formula("clip", lambda x, limit: apply("minimum", apply("maximum", x, -l
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    listed = as_list(tensors)
+    for x in listed:
+        if not isinstance(x, Tensor):
+            raise not_a_parameter("gradient clipping", x)
+    return listed
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
     """A tied parameter counts once, however often it is listed."""
-    return [p._grad for p in dict.fromkeys(_listed(parameters)) if p._grad is not None]
+    return [grad for p in dict.fromkeys(_listed(parameters)) if (grad := p.grad) is not None]
 
 
 def get_total_norm(
@@ -41,7 +46,7 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of the tensors laid end to end, in at least float32. `foreach` has no effect."""
+    """The norm of all the tensors as one vector, in at least float32. `foreach` has no effect."""
     listed = _listed(tensors)
     norm = total_norm(listed, norm_type) if listed else zeros(())
     if error_if_nonfinite and not math.isfinite(norm.item()):
@@ -52,7 +57,7 @@ def get_total_norm(
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    """Scale the gradients, whose norm is `total_norm`, down to `max_norm`."""
+    """Scale the gradients so that their norm, given as `total_norm`, is at most `max_norm`."""
     scale_all_(_gradients(parameters), clip_factor(total_norm, max_norm))
 
 
@@ -63,9 +68,16 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scale the gradients so that together their norm is at most `max_norm`; return the old one.
+    """Scale the gradients in place so that their joint norm is at most `max_norm`.
 
-    Only `error_if_nonfinite` waits for the device.
+    Returns the norm before clipping. The call waits for the device only with `error_if_nonfinite`.
+
+    >>> w = flow.zeros(2, requires_grad=True)
+    >>> w.grad = flow.tensor([3.0, 4.0])
+    >>> nn.utils.clip_grad_norm_([w], max_norm=1.0).item()
+    5.0
+    >>> w.grad
+    tensor([0.6000, 0.8000])
     """
     grads = _gradients(parameters)
     norm = get_total_norm(grads, norm_type, error_if_nonfinite)

@@ -11,7 +11,7 @@ __all__ = ["parameters_to_vector", "vector_to_parameters"]
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
-    """The parameters, flattened and joined."""
+    """Flatten the parameters, and concatenate them into one vector."""
     return cat([p.reshape(-1) for p in parameters])
 
 

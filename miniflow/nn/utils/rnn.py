@@ -18,7 +18,10 @@ def pad_sequence(
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
-    """Pad each tensor's first dim to the longest, and stack them as (length, batch, ...)."""
+    """Pad the sequences to the length of the longest, and stack them into one tensor.
+
+    The result is shaped (length, batch, ...), or (batch, length, ...) with `batch_first`.
+    """
     rows, sides = list(sequences), ("left", "right")
     require(rows, "pad_sequence: expected at least one sequence, got none")
     require(padding_side in sides, f"pad_sequence: expected one of {sides}, got {padding_side!r}")

@@ -1,4 +1,4 @@
-"""The base class of schedulers, and those that are made of others."""
+"""The base class of schedulers, and the schedulers that combine several others."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from miniflow.base.errors import require
-from miniflow.core.protocols import SchedulerBase
 from miniflow.optim.optimizer import Optimizer
 
 __all__ = ["ChainedScheduler", "LRScheduler", "SequentialLR"]
 
 
-class LRScheduler(SchedulerBase):
-    """Subclass it and write `get_lr`. `last_epoch` counts the calls of `step`."""
+class LRScheduler:
+    """The base class of learning-rate schedulers. A subclass defines `get_lr`.
 
-    _is_initial = False  # during the step that sets the first rate
+    Call `step` after the optimizer's own step. `last_epoch` counts those calls.
+    """
+
+    _is_initial = False  # True during the step that sets the first rate
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer = checked_optimizer(optimizer)
@@ -31,24 +33,25 @@ class LRScheduler(SchedulerBase):
         self._initial_step()
 
     def get_lr(self) -> list[float]:
-        """Each group's rate at `last_epoch`."""
+        """Compute the learning rate of each parameter group, for the step `last_epoch`."""
         raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
-        """The rates that the last `step` set."""
+        """The learning rates that the last `step` set, one for each parameter group."""
         return self._last_lr
 
     def step(self) -> None:
-        """Move on by one, and write each group's "lr"."""
+        """Advance the schedule by one step, and set the "lr" of each parameter group."""
         self._step_count += 1
         self.last_epoch += 1
         self._set_rates(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the optimizer, which has a state_dict of its own."""
+        """Return the scheduler's attributes, except the optimizer, which is saved separately."""
         return {key: copy.copy(value) for key, value in vars(self).items() if key != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. The optimizer's own state dict holds the rates."""
         vars(self).update({key: copy.copy(value) for key, value in state_dict.items()})
 
     def _initial_step(self) -> None:
@@ -72,7 +75,7 @@ def checked_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 def for_each_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
-    """A setting that is given once, or as a list with one for each param group."""
+    """Return one value for each param group, from a list of them or from a single value."""
     count = len(checked_optimizer(optimizer).param_groups)
     values = list(value) if isinstance(value, list | tuple) else [value] * count
     require(len(values) == count, f"expected {count} values of {name}, got {len(values)}")
@@ -102,7 +105,7 @@ class _Compound(LRScheduler):
 
 
 class ChainedScheduler(_Compound):
-    """Steps all its schedulers, in order."""
+    """Steps all of its schedulers at every step, in order, so that their effects combine."""
 
     def __init__(
         self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None
@@ -124,7 +127,7 @@ class ChainedScheduler(_Compound):
 
 
 class SequentialLR(_Compound):
-    """One scheduler after another. At each milestone the next begins, from the initial rate."""
+    """Runs one scheduler after another. At each milestone the next starts from the initial rate."""
 
     def __init__(
         self,

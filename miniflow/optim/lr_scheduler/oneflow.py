@@ -1,4 +1,4 @@
-"""The schedules that OneFlow has and PyTorch lacks. They call `last_epoch` `last_step`."""
+"""The schedules that OneFlow has and PyTorch lacks. Their `last_step` is `last_epoch`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ __all__ = ["CosineDecayLR", "WarmUpLR", "WarmupLR"]
 
 
 class CosineDecayLR(LRScheduler):
-    """Half a cosine, down to `alpha` times the initial rate at `decay_steps`, where it stays."""
+    """Lowers the rate along half a cosine, to `alpha` times the initial rate at `decay_steps`.
+
+    The rate then stays at that value.
+    """
 
     def __init__(
         self, optimizer: Optimizer, decay_steps: int, alpha: float = 0.0, last_step: int = -1
@@ -26,10 +29,11 @@ class CosineDecayLR(LRScheduler):
 
 
 class WarmUpLR(_Compound):
-    """Starts at `warmup_factor` times the initial rate, and follows the scheduler afterwards.
+    """Warms up from `warmup_factor` times the initial rate, and then follows another scheduler.
 
-    The warm-up takes the place of the scheduler's first `warmup_iters` steps or, with
-    `warmup_prefix`, comes before them. It is "constant", or "linear" up to the rate that follows.
+    The warm-up replaces that scheduler's first `warmup_iters` steps or, with `warmup_prefix`, comes
+    before them. The method "constant" holds the starting rate, and "linear" rises to the rate that
+    follows the warm-up.
     """
 
     def __init__(
@@ -67,7 +71,7 @@ class WarmUpLR(_Compound):
         self._set_rates(rates)
 
     def _initial_step(self) -> None:
-        """The scheduler goes to the step at which it takes over, and waits there."""
+        """Advance the inner scheduler to the step at which it takes over. It waits there."""
         (scheduler,) = self._schedulers
         self._set_rates(self.base_lrs)
         _restart(scheduler)

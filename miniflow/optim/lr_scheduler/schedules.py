@@ -1,4 +1,4 @@
-"""The schedules. As in PyTorch most work from the current rate, so that they can be chained."""
+"""PyTorch's schedules. Most compute a rate from the current one, so that they can be chained."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _falling_cosine(progress: float) -> float:
 
 
 class LambdaLR(LRScheduler):
-    """The initial rate times `lr_lambda(step)`."""
+    """Sets the rate to the initial rate times `lr_lambda(step)`."""
 
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Factor | Sequence[Factor], last_epoch: int = -1
@@ -50,7 +50,7 @@ class LambdaLR(LRScheduler):
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """Functions are left out; of a callable object, its attributes are kept."""
+        """Return the state. A plain function is not saved, but a callable's attributes are."""
         kept = [None if inspect.isroutine(f) else dict(vars(f)) for f in self.lr_lambdas]
         return super().state_dict() | {"lr_lambdas": kept}
 
@@ -117,7 +117,7 @@ class ExponentialLR(LRScheduler):
 
 
 class _Curve(LRScheduler):
-    """The rate follows `_factor(step)`: each step multiplies it by the ratio to the last one."""
+    """Follows `_factor`: each step scales the rate by _factor(step) / _factor(step - 1)."""
 
     def _factor(self, step: int) -> float:
         raise NotImplementedError
@@ -132,7 +132,7 @@ class _Curve(LRScheduler):
 
 
 class ConstantLR(_Curve):
-    """The rate times `factor` for the first `total_iters` steps."""
+    """Scales the rate by `factor` for the first `total_iters` steps, and then restores it."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class ConstantLR(_Curve):
 
 
 class LinearLR(_Curve):
-    """The rate times a factor that goes in a line from `start_factor` to `end_factor`."""
+    """Scales the rate by a factor that moves linearly from `start_factor` to `end_factor`."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class LinearLR(_Curve):
 
 
 class PolynomialLR(_Curve):
-    """The rate times (1 - step / total_iters) ** power."""
+    """Scales the initial rate by (1 - step / total_iters) ** power."""
 
     def __init__(
         self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
@@ -186,7 +186,17 @@ class PolynomialLR(_Curve):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine, from the initial rate down to `eta_min` at step `T_max`."""
+    """Lowers the rate along half a cosine, from the initial rate to `eta_min` at step `T_max`.
+
+    >>> optimizer = flow.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+    >>> scheduler = flow.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=3)
+    >>> for _ in range(3):
+    ...     scheduler.step()
+    ...     print(round(optimizer.param_groups[0]["lr"], 2))
+    0.75
+    0.25
+    0.0
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -197,6 +207,9 @@ class CosineAnnealingLR(LRScheduler):
     def get_lr(self) -> list[float]:
         if self._is_initial:
             return self._rates()
+        # The constructor accepts 0, since a run of no steps never gets here.
+        advice = "set it to the number of steps over which the rate should fall"
+        require(self.T_max != 0, f"{type(self).__name__}: T_max must not be 0: {advice}")
         now, before = (_falling_cosine((self.last_epoch - k) / self.T_max) for k in (0, 1))
         floor = self.eta_min
         if (self.last_epoch - 1 - self.T_max) % (2 * self.T_max) == 0:  # rising from the floor
@@ -205,7 +218,10 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Half cosines in a row: the first is `T_0` steps long, and each next `T_mult` times that."""
+    """Lowers the rate along half a cosine to `eta_min`, and then restarts from the initial rate.
+
+    The first cycle lasts `T_0` steps, and each later cycle is `T_mult` times as long as the last.
+    """
 
     def __init__(
         self,
@@ -222,7 +238,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def step(self, epoch: float | None = None) -> None:
-        """Move on by one, or go to `epoch`, which may be a fraction."""
+        """Advance by one step, or jump to `epoch`, which may be a fraction."""
         position = self.last_epoch + 1 if epoch is None else epoch
         require(position >= 0, f"step: epoch must be at least 0, got {epoch}")
         self.last_epoch, self.T_i = math.floor(position), self.T_0
@@ -280,7 +296,8 @@ class OneCycleLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         step = self.last_epoch
-        require(step <= self.total_steps, f"OneCycleLR: step {step} of only {self.total_steps}")
+        limit = self.total_steps
+        require(step <= limit, f"OneCycleLR: stepped {step} times, but total_steps is {limit}")
         start, end = (0.0, "initial_lr", "max_momentum"), self._phases[0]
         for following in self._phases[1:]:
             if step > end[0]:
@@ -326,7 +343,7 @@ class ReduceLROnPlateau(LRScheduler):
         self._last_lr = self._rates()
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
-        """Take the metric's latest value."""
+        """Record the metric's latest value, and lower the rate if the metric has stalled."""
         self.last_epoch += 1
         if self._improves(value := float(metrics)):
             self.best, self.num_bad_epochs = value, 0
