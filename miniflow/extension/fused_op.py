@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import difflib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +18,7 @@ from miniflow.core.modes import switched
 from miniflow.core.node import Context
 from miniflow.core.op import OpExpr
 from miniflow.core.tensor import Tensor
+from miniflow.ops.arguments import broadcasts_to
 from miniflow.primitives.elementwise import contiguous
 from miniflow.runtime.buffer import Buffer
 from miniflow.runtime.cuda.kernel import Kernel, instance_name
@@ -27,6 +30,16 @@ if TYPE_CHECKING:
     from miniflow.runtime.cuda.context import CudaContext
 
 _PRELUDE = '#include "cuda/kernel.cuh"\n#line 1\n'
+_METHODS = ("infer", "decompose", "cuda", "gradient")
+_MISTAKEN_METHODS = {
+    "forward": "the op's result is what `decompose(self, *operands)` returns",
+    "backward": "write `gradient(self, ctx, dy)` instead",
+    "grad": "write `gradient(self, ctx, dy)` instead",
+    "setup_context": "`gradient` finds the operands in `ctx.inputs`",
+    "cpu": "the CPU runs `decompose`, and extension.formula makes one CPU kernel of a function",
+    "gpu": "return a Launch from `cuda(self, *metas)` instead",
+    "kernel": "return a Launch from `cuda(self, *metas)` instead",
+}
 
 
 class Launch(NamedTuple):
@@ -37,30 +50,41 @@ class Launch(NamedTuple):
     """
 
     source: str
+    """The CUDA C++ text."""
     function: str
+    """The name of the `__global__` function in it."""
     template: Sequence[dtypes.dtype | int] = ()
+    """The function's template arguments. Each set of them is compiled apart."""
     sizes: Sequence[int] = ()
+    """Integers that follow the pointers, such as a count of elements."""
     blocks: int | tuple[int, ...] = 1
+    """The grid, in up to three dimensions."""
     threads: int | tuple[int, ...] = 256
+    """The threads of one block."""
     shared_bytes: int = 0
+    """The dynamic shared memory of one block."""
 
 
 class FusedOp(OpExpr):
-    """Subclass it with `infer` and `decompose`, and if you like `cuda` and `gradient`.
+    """The base class of an op with a CUDA kernel or a gradient that you write yourself.
 
-    Annotated fields are the op's attrs. `Op(*attrs)(*operands)` applies it.
+    A subclass defines `infer` and `decompose`, and may define `cuda` and `gradient`. Its annotated
+    fields are the op's attrs, and `Op(*attrs)(*operands)` applies the op. For an op that works
+    element by element, `formula` is shorter, and fused on the CPU as well.
     """
 
     runs_user_code = True
 
     def __init_subclass__(cls) -> None:
-        """The engine trusts the package's own ops. A user's have their answers checked."""
+        """The engine trusts its own ops, but checks what the methods of a user's op return."""
+        _refuse_ignored_methods(cls)
         for name, checked in (("infer", _checked_infer), ("gradient", _checked_gradient)):
             if name in vars(cls):
                 setattr(cls, name, checked(getattr(cls, name)))
 
     @property
     def planned_on(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The devices on which the op has a kernel. On the others, `decompose` runs."""
         return () if type(self).cuda is FusedOp.cuda else ("cuda",)
 
     def cuda(self, *args: Any, **kwargs: Any) -> Launch:
@@ -87,6 +111,24 @@ class FusedOp(OpExpr):
         with switched(grad_enabled=True):
             found = through_decompose(ctx._replace(inputs=leaves), list(args))
         return [None if gradient is None else gradient.detach() for gradient in found]
+
+
+def _refuse_ignored_methods(op: type) -> None:
+    """A method with such a name is a mistake, unless another method calls it as a helper."""
+    members = [x for base in op.__mro__ for x in vars(base).values()]
+    codes = [getattr(inspect.unwrap(x), "__code__", None) for x in members if callable(x)]
+    called = set().union(*map(_names_in, codes))
+    for name in vars(op).keys() - called - set(dir(FusedOp)):
+        misspelt = difflib.get_close_matches(name, _METHODS, n=1, cutoff=0.8)
+        meant = _MISTAKEN_METHODS.get(name) or (misspelt and f"rename it to `{misspelt[0]}`")
+        if meant and not name.startswith("_") and inspect.isroutine(getattr(op, name)):
+            raise TypeError(f"{op.__name__}.{name} would never be called: {meant}")
+
+
+def _names_in(code: Any) -> set[str]:
+    if not inspect.iscode(code):
+        return set()
+    return set(code.co_names).union(*map(_names_in, code.co_consts))
 
 
 def _checked_infer(infer: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,16 +158,15 @@ def _checked_gradient(gradient: Callable[..., Any]) -> Callable[..., Any]:
         for i, (dx, x, needed) in enumerate(zip(listed, ctx.metas, ctx.needs)):
             if needed and dx is not None:
                 got = dx._meta if isinstance(dx, Tensor) else type(dx).__name__
-                fits = isinstance(dx, Tensor) and _sums_to(dx.shape, x.shape)
+                fits = isinstance(dx, Tensor) and broadcasts_to(x.shape, dx.shape)
                 require(fits, f"{rule} a tensor shaped like operand {i}, {x}, got {got}")
         return found
 
     return checked
 
 
-def _sums_to(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target))
-    return len(shape) >= len(target) and all(wanted in (1, size) for size, wanted in pairs)
+def kernel_of(launch: Launch) -> Kernel:
+    return Kernel(_PRELUDE + launch.source, instance_name(launch.function, *launch.template))
 
 
 class _SourceStep(CudaStep):
@@ -134,9 +175,8 @@ class _SourceStep(CudaStep):
     kernel: Kernel
 
     def __init__(self, launch: Launch, buffers: list[Buffer | None]) -> None:
-        self.name = instance_name(launch.function, *launch.template)
-        self.kernel = Kernel(_PRELUDE + launch.source, self.name)
-        self._launch, self._buffers = launch, buffers
+        self.kernel = kernel_of(launch)
+        self.name, self._launch, self._buffers = self.kernel.name, launch, buffers
 
     def prepare(self, context: CudaContext) -> Enqueue:
         from miniflow.runtime.cuda.driver import check, cu
@@ -155,7 +195,7 @@ class _SourceStep(CudaStep):
         return enqueue
 
     def _check_parameters(self, function: Any) -> None:
-        """The driver would read past the arguments of a kernel that takes others."""
+        """If the kernel took more arguments than we pass, the driver would read past ours."""
         from miniflow.runtime.cuda.driver import cu
 
         taken: list[int] = []

@@ -1,4 +1,4 @@
-"""Fusion patterns of the user's own, on a small and stable face of lazy/patterns/rewriter.py."""
+"""Fusion patterns of the user's own, on a small and stable view of lazy/patterns/rewriter.py."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from miniflow.lazy.pipeline import PATTERNS
 
 
 class Traced:
-    """A tensor or a number in the code that a graph is tracing."""
+    """A tensor or a number in traced code, as a pattern or a pass sees it."""
 
     def __init__(self, use: Use) -> None:
         self._use = use
         self.meta = meta_of(use.operand)
-        """Its shape, dtype and device, as `infer` would get them."""
+        """Its `shape`, `dtype` and `device`."""
         self.number = use.number
         """Its value if it is a fixed Python number, or else None."""
 
@@ -31,11 +31,11 @@ class Traced:
         return list(map(Traced, self._use.made_by(source.expr))) if is_named else []
 
     def same_as(self, other: Traced) -> bool:
-        """Whether the two are one tensor."""
+        """Whether this and `other` are the same tensor."""
         return self._use.same_as(other._use)
 
     def tensor(self) -> Any:
-        """Itself, to pass to an op."""
+        """The tensor or the number itself, to pass to an op."""
         return self._use.tensor()
 
 
@@ -45,8 +45,9 @@ Pattern = Callable[[Traced], Tensor | None]
 def pattern(function: Pattern) -> Pattern:
     """A decorator. Graphs traced from now on call the function on the result of each forward op.
 
-    It returns None, or an equal tensor that takes that result's place. A function that is defined
-    again at the top level, as in a notebook, replaces the earlier one of its name.
+    The function returns None, or an equal tensor that takes that result's place. Patterns run
+    before autograd, so the gradient is that of the new ops. A function that is defined again at the
+    top level, as in a notebook, replaces the earlier one of its name.
     """
 
     def rule(rewriter: Rewriter, instruction: Instruction) -> bool:
@@ -74,7 +75,7 @@ def pattern(function: Pattern) -> Pattern:
 
 
 def remove_pattern(function: Pattern) -> None:
-    """Graphs traced from now on no longer call it."""
+    """Graphs traced from now on no longer call this pattern."""
     rules = PATTERNS["user_patterns"]
     kept = [each for each in rules if _identity(each) != _identity(function)]
     require(len(kept) < len(rules), f"remove_pattern: {function!r} is not a pattern in use")

@@ -1,2 +1,1 @@
-"""`explain`, the profiler and the compiler's report. They watch the engine, which never imports
-them."""
+"""`explain`, the profiler and the compiler's report. The engine never imports these tools."""

@@ -1,4 +1,4 @@
-"""`explain`: prints each call's way through the engine."""
+"""`explain`, which prints what the engine does for each op."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ _FUNCTOR_FOLDERS = tuple(PACKAGE + folder for folder in ("ops", "nn", "optim"))
 
 @contextlib.contextmanager
 def explain(file: TextIO | None = None) -> Iterator[None]:
-    """Print the way of each op that this thread runs in the block, gradient ops included.
+    """Print the casts, inference, kernels and autograd node of each op that runs in the block.
 
-    A graph's replay dispatches nothing, so only its copies in and out appear: see `Graph.report`.
+    This covers the current thread, and includes gradient ops. A graph's replay bypasses dispatch,
+    so only the copies of its arguments and results appear. Use `Graph.report` to look inside it.
     """
     with switched(observers=(*thread.modes.observers, _Narrator(file))):
         yield
 
 
 class _Narrator:
-    """An observer: dispatch calls it after each op. All else is read from the stack and caches."""
+    """The observer that dispatch calls after each op. It also reads the stack and caches."""
 
     def __init__(self, file: TextIO | None) -> None:
         self._file, self._plans_made = file, make_plan.cache_info().misses
@@ -36,7 +37,7 @@ class _Narrator:
     ) -> None:
         codes = [frame.f_code for frame in own_frames()]
         plan = self._plan(call)
-        if any(code.co_name == "_convert" for code in codes):  # for the op that comes next
+        if any(code.co_name == "_convert" for code in codes):  # a cast, shown with the next op
             kernels = ", ".join(text for label, text in plan if label == "launch")
             self._casts += [("cast", f"{call.operands[0]} -> {call.outputs[0]}, by {kernels}")]
             return
@@ -70,7 +71,7 @@ class _Narrator:
 
 
 def _listed(metas: Sequence[Any]) -> str:
-    """Without the absent operands at the end, and cut short for an optimizer's long list."""
+    """The metas as text, without trailing Nones. A long list, such as an optimizer's, is cut."""
     words = [repr(meta) for meta in metas]
     while words and words[-1] == "None":
         words.pop()

@@ -1,9 +1,10 @@
-"""The profiler. It launches in the backends' stead, and times each step."""
+"""The profiler. While it is on, the engine hands it each plan to launch and time."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import html
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -23,44 +24,66 @@ class ProfilerActivity:
 
 
 class Event(NamedTuple):
-    """One op's run, or one `record_function` block."""
+    """One run of an op, or one `record_function` block."""
 
     name: str
     device: str
-    start: float  # seconds of device time before it
-    kernels: list[tuple[str, float]]  # each with its seconds
+    start: float  # the total device time of the earlier events, in seconds
+    kernels: list[tuple[str, float]]  # each kernel's name and seconds
 
     @property
     def seconds(self) -> float:
+        """The total time of the event's kernels."""
         return sum(seconds for _, seconds in self.kernels)
 
 
 class Average(NamedTuple):
+    """The number of calls of an op or a kernel, and their total time."""
+
     key: str
     calls: int
     seconds: float
 
 
 class Averages(list[Average]):
+    """An `Average` for each op or kernel. A notebook shows it as a table."""
+
     def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
-        """The longest first, or with `sort_by="count"` the most frequent. There is one clock, so
-        each of PyTorch's "..._time_total" names means the same."""
+        """The table as text, sorted by total time or, with `sort_by="count"`, by calls.
+
+        Only device time is measured, so all of PyTorch's "..._time_total" names sort alike.
+        """
         known = sort_by in (None, "count") or "time" in str(sort_by)
         require(known, f'table: sort_by must be "count" or name a time, got {sort_by!r}')
-        rows = sorted(self, key=lambda row: -(row.calls if sort_by == "count" else row.seconds))
-        total = sum(row.seconds for row in rows) or 1
-        lines = [f"{'name':<60}{'calls':>7}{'total ms':>11}{'each us':>11}{'share':>8}"]
+        widths = (7, 11, 11, 8)
+        return "\n".join(
+            f"{name[:59]:<60}{''.join(map(str.rjust, figures, widths))}".rstrip()
+            for name, *figures in self._cells(sort_by == "count", row_limit)
+        )
+
+    def _repr_html_(self) -> str:
+        lines = []
+        for number, row in enumerate(self._cells(by_count=False, row_limit=100)):
+            tag = "td" if number else "th"
+            lines.append("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row))
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+    def _cells(self, by_count: bool, row_limit: int) -> Iterator[tuple[str, ...]]:
+        rows = sorted(self, key=lambda row: -(row.calls if by_count else row.seconds))
+        total = sum(row.seconds for row in rows)
+        yield "name", "calls", "total ms", "each us", "share"
         for key, calls, seconds in rows[: row_limit if row_limit >= 0 else None]:
-            figures = f"{1e3 * seconds:>11.3f}{1e6 * seconds / calls:>11.1f}{seconds / total:>8.1%}"
-            lines.append(f"{key[:59]:<60}{calls:>7}{figures}")
-        return "\n".join([*lines, f"{'total':<67}{1e3 * sum(row.seconds for row in rows):>11.3f}"])
+            times = f"{1e3 * seconds:.3f}", f"{1e6 * seconds / calls:.1f}"
+            yield key, str(calls), *times, f"{seconds / (total or 1):.1%}"
+        yield "total", "", f"{1e3 * total:.3f}", "", ""
 
 
 class profile:
-    """Times every kernel that this thread plans inside the block.
+    """A context manager that times every kernel which this thread launches in its block.
 
-    Kernels then run one at a time, and the host waits for them: the figures are the device's time
-    alone, with no Python and no overlap. On a GPU each includes a few microseconds of timing.
+    Kernels then run one at a time, and the host waits for them. So the figures are device time
+    alone, with no Python and no overlap. On a GPU, the timing itself adds a few microseconds to
+    each kernel. A notebook shows the finished profile as a table.
     """
 
     def __init__(self, activities: Sequence[str] | None = None) -> None:
@@ -78,6 +101,7 @@ class profile:
         self._switch.__exit__(None, None, None)
 
     def launch(self, device: devices.device, launches: Sequence[BoundPlan]) -> None:
+        """Run these plans and record their times. The engine calls this."""
         times = iter(backend_of(device).timed(launches))
         for bound in launches:
             kernels = [(step.name, next(times)) for step in bound.steps]
@@ -85,7 +109,11 @@ class profile:
                 self._events.append(Event(bound.name, str(device), self._clock, kernels))
                 self._clock += self._events[-1].seconds
 
+    def _repr_html_(self) -> str:
+        return self.key_averages()._repr_html_()
+
     def events(self) -> list[Event]:
+        """Each run of an op, in order."""
         return list(self._events)
 
     def key_averages(self, group_by_kernel: bool = False) -> Averages:

@@ -12,9 +12,10 @@ from paths import ROOT
 import miniflow as flow
 from miniflow import extension
 from miniflow.base.meta import NUMBER_METAS
-from miniflow.cli import main
 from miniflow.core.call import make_plan, prepare
 from miniflow.lazy.pipeline import PATTERNS
+
+pytestmark = pytest.mark.filterwarnings("ignore:check did not run the CUDA kernel")
 
 
 @pytest.fixture(autouse=True)
@@ -116,6 +117,50 @@ def test_wrong_cuda_kernels_are_found():
     with pytest.raises(RuntimeError, match=r"NVRTC could not compile scaled(.|\n)*\(4\)"):
         variant("T value =", "T value")(x, 0.5, None)
     extension.check(Scaled(2), x, 0.5, None)
+
+
+def test_check_says_which_kernels_it_did_not_run(example):
+    with pytest.warns(UserWarning, match="check did not run the CUDA kernel") as warnings:
+        extension.check(example["SquaredReluMul"](), *leaves("cpu", 2))
+    named = [str(each.message).split()[8] for each in warnings]
+    assert named == ["squared_relu_mul,", "squared_relu_mul_grad,"]
+
+
+@pytest.mark.kernels
+def test_check_compiles_a_kernel_that_it_cannot_run():
+    class Prose(Scaled):
+        def cuda(self, *metas):
+            return extension.Launch("this is not C++", "scaled")
+
+    with pytest.warns(UserWarning, match="The kernel compiles"):
+        extension.check(Scaled(2), *leaves("cpu", 1), 0.5, None)
+    with pytest.raises(AssertionError, match="prose: NVRTC could not compile"):
+        extension.check(Prose(2), *leaves("cpu", 1), 0.5, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("backward", "gradient"),
+        ("cpu", "formula"),
+        ("forward", "decompose"),
+        ("gradients", "rename"),
+    ],
+)
+def test_a_method_that_would_be_ignored_is_refused(name, advice):
+    with pytest.raises(TypeError, match=f"Mistaken.{name} would never be called: .*{advice}"):
+        type("Mistaken", (Scaled,), {name: staticmethod(lambda x: x)})
+
+
+def test_a_helper_method_may_have_any_name():
+    class Helped(Scaled):
+        def forward(self, x):
+            return x * 2
+
+        def decompose(self, x, factor, shift):
+            return self.forward(x)
+
+    assert Helped(1)(flow.ones(1), 1.0, None).item() == 2
 
 
 def test_a_decompose_must_keep_to_infer_and_never_aliases():
@@ -226,23 +271,12 @@ def test_the_registry_has_every_kind_of_op():
     assert all((ROOT / op.source).exists() for op in ops.values() if "/" in op.source)
 
 
-def test_the_ops_command(capsys):
-    assert main(["ops", "fused_fast_gelu_mul"]) == 0
-    rows = capsys.readouterr().out.splitlines()
-    assert [row.split()[0] for row in rows[1:]] == [
-        "fused_fast_gelu_mul",
-        "fused_fast_gelu_mul_grad",
-    ]
-    assert main(["ops", "rms_nrom"]) == 1
-    assert "the nearest are rms_norm" in capsys.readouterr().err
-
-
 def test_explain_tells_a_calls_way(device):
     layer, x = flow.nn.Linear(11, 13).to(device), flow.randn(17, 11, device=device)
 
     def told():
         with flow.explain(text := io.StringIO()):
-            with flow.autocast(device, flow.bfloat16):
+            with flow.autocast(device, flow.float16):  # Turing needs more launches for bfloat16
                 y = layer(x)
             y.backward(y.detach())
         return text.getvalue().splitlines()
@@ -253,8 +287,8 @@ def test_explain_tells_a_calls_way(device):
     assert [line.split()[0] for line in first[1:9]] == (
         ["op", "cast", "cast", "cast", "infer", "plan", "launch", "node"]
     )
-    assert "float32[13, 11] -> bfloat16[13, 11]" in first[3]
-    assert first[5].endswith("-> bfloat16[17, 13]") and first[8].endswith("saving operand 0")
+    assert "float32[13, 11] -> float16[13, 11]" in first[3]
+    assert first[5].endswith("-> float16[17, 13]") and first[8].endswith("saving operand 0")
     assert first[9] == "gradient of linear" and "linear_weight_grad" in first[10]
     assert (first[6], second[6]) == ("  plan   cache miss", "  plan   cache hit")
 

@@ -30,3 +30,9 @@ def test_ops_and_kernels_are_timed_and_run_once(device, mode, tmp_path):
         sum(s["dur"] for s in spans if s["cat"] == kind) for kind in ("op", "kernel", "block")
     ]
     assert totals == pytest.approx([totals[0]] * 3)
+
+
+def test_a_notebook_shows_a_profile_as_a_table():
+    with flow.profiler.profile() as profile:
+        flow.extension.formula(lambda x: x * 2)(flow.tensor([1.0]))
+    assert "<tr><td>&lt;lambda&gt;</td><td>1</td>" in profile._repr_html_()

@@ -172,7 +172,7 @@ def check_arena(page, graph):
     assert {"forward", "saved", "backward"} <= {rect.attributes["class"] for rect in drawn}
     across, up = 1000 / len(op_names(graph)), 480 / step.arena_bytes
     corners = [[float(rect.attributes[key]) for key in "xy"] for rect in drawn]
-    blocks = step.idle[0].blocks.distinct()
+    blocks = step.schedule.blocks.distinct()
     expected = [[b.first * across, 480 - (b.offset + b.nbytes) * up] for b in blocks]
     np.testing.assert_allclose(corners, expected, atol=0.01)
 
@@ -359,3 +359,14 @@ def test_a_formula_is_spelled_with_its_grouping():
         "y2 = (t0 + 1.0) * t0",
         "y3 = where((x0 < x1) == 0.0, x0, 2.0)",
     ]
+
+
+def test_a_notebook_shows_the_page_in_a_frame(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    compiled = flow.compile(lambda x: x.sin() * 2)
+    compiled(flow.ones(3))
+    frame = compiled.report()._repr_html_()
+    assert frame.startswith("<iframe") and frame.count("<") == 2 and "sin+mul" in frame
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(TypeError, match="expected a path"):
+        compiled.report(flow.ones(3))

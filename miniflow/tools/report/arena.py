@@ -1,4 +1,4 @@
-"""The arena's blocks, each with the op that fills it and what it is for."""
+"""Finds, for each block of the arena, the op that fills the block and the block's purpose."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from miniflow.tools.report.history import History, Op
 
 
 class Use(NamedTuple):
-    op: Op  # the first to write there; later ones may work in place
-    kind: str  # that op's phase, "saved" for backward, or "workspace"
+    op: Op  # the first op that writes to the block; later ops may overwrite it in place
+    kind: str  # that op's phase, or "saved" if the block is kept for backward, or "workspace"
 
 
 def block_uses(history: History, schedule: Schedule) -> dict[Block, Use]:

@@ -1,4 +1,4 @@
-"""All that the page says about one op when it is clicked."""
+"""Cards: the details that the page shows when an op is clicked."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from miniflow.core.live import Live
 from miniflow.lazy.ir import Ref
+from miniflow.lazy.printing import attrs_of
 from miniflow.lazy.replay.executor import Schedule
 from miniflow.tools.report.history import Op, producers, readers
 from miniflow.tools.report.kernels import Generated, formula_of
 from miniflow.tools.report.recording import Recording
-from miniflow.tools.report.wording import attrs_of
 
 Entry = tuple[str, str]  # a layout or a number, and where it comes from or goes
 
@@ -26,12 +26,12 @@ class Card(NamedTuple):
     operands: tuple[Entry, ...]
     results: tuple[Entry, ...]
     formula: str
-    steps: tuple[str, ...]  # only an op of the final program has these two
+    steps: tuple[str, ...]  # `steps` and `kernels` are empty unless the op is in the final program
     kernels: tuple[int, ...]
 
 
 class Cards:
-    """Numbers the cards, so that the page holds each once."""
+    """Gives each distinct card a number, so that the page stores it only once."""
 
     def __init__(self, recording: Recording, schedule: Schedule, kernels: list[Generated]) -> None:
         self.numbers: dict[Card, int] = {}
@@ -45,14 +45,14 @@ class Cards:
         self._links: dict[int, Any] = {}  # by the id of a stage's list of ops
 
     def number(self, op: Op, ops: list[Op]) -> int:
-        """`ops` is the whole program, at the stage where `op` is shown."""
+        """The number of the op's card. `ops` is the program at the stage where `op` is shown."""
         if id(ops) not in self._links:
             self._links[id(ops)] = producers(ops), readers(ops)
         makers, users = self._links[id(ops)]
         parts, plan = self._recording.history.ancestry(op).parts, self._plans.get(op)
         card = Card(
             op.expr.name,
-            attrs_of(op.expr),
+            ", ".join(attrs_of(op.expr)),
             op.origin.module,
             op.origin.place,
             op.origin.code,
@@ -84,7 +84,7 @@ class Cards:
             if argument.home is x.value.home:
                 return f"argument {number}"
         unnamed = "a constant" if x.value.is_literal else "a tensor outside the arena"
-        return self._recording.state_names.get(id(x.value.home), unnamed)
+        return self._recording.program.names.get(id(x.value.home), unnamed)
 
 
 def _listed(ops: list[Op]) -> str:

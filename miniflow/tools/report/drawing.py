@@ -1,4 +1,4 @@
-"""One phase of a program before and after a pass, as two pictures that share their layout."""
+"""Draws one phase of a program before and after a pass, as two pictures with the same layout."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from miniflow.core.live import Live
 from miniflow.lazy.ir import Ref, Value
+from miniflow.lazy.printing import attrs_of
 from miniflow.tools.report.folding import Fold, Item, find_folds, shown_as
 from miniflow.tools.report.history import Op, Row
 from miniflow.tools.report.layout import Layout, lay_out
-from miniflow.tools.report.wording import attrs_of, kind_of, short_meta
+from miniflow.tools.report.wording import kind_of, short_meta
 
-_LETTERS = 30  # in a line of a box
-_BOLD_LETTER, _SMALL_LETTER, _LINE = 7.3, 6.1, 13  # pixels; see page.css
+_LETTERS = 30  # the most characters in one line of a box
+_BOLD_LETTER, _SMALL_LETTER, _LINE = 7.3, 6.1, 13  # sizes in pixels, which match page.css
 
 
 class Box(NamedTuple):
@@ -28,12 +29,12 @@ class Box(NamedTuple):
 class Picture(NamedTuple):
     layout: Layout
     boxes: dict[int, Box]
-    arrows: dict[tuple[int, int], bool]  # False if it leads from one turn of a fold to a later one
-    titles: list[str]  # of the layout's frames; empty if this picture has nothing in one
+    arrows: dict[tuple[int, int], bool]  # False for an arrow from a fold's turn to a later turn
+    titles: list[str]  # one for each frame of the layout; empty if the frame has no box here
 
 
 def draw(rows: Sequence[Row], arguments: Sequence[Value]) -> tuple[Picture, Picture]:
-    """Boxes are numbered by their row, and the arguments with negative numbers."""
+    """Draw both pictures. An op's box has its row's number, and arguments from -2 down."""
     sides = [row.before for row in rows], [row.after for row in rows]
     sources = [_sources(ops, arguments) for ops in sides]
     modules = [row.op.origin.module.split(".") for row in rows]
@@ -74,7 +75,7 @@ def draw(rows: Sequence[Row], arguments: Sequence[Value]) -> tuple[Picture, Pict
 
 
 def _sources(ops: Sequence[Op | None], arguments: Sequence[Value]) -> list[list[int]]:
-    """For each op, the boxes behind its operands; -1 is anything outside the picture."""
+    """For each op, the boxes that produce its operands. -1 means a source outside the picture."""
     makers = {value: [-2 - number] for number, value in enumerate(arguments)}
     found = []
     for position, op in enumerate(ops):
@@ -88,7 +89,7 @@ def _look(op: Op) -> Any:
     def look(x: Any) -> Any:
         return x.meta if isinstance(x, Ref) else Live if isinstance(x, Live) else repr(x)
 
-    return op.expr.name, attrs_of(op.expr), *map(look, op.operands), *map(look, op.made)
+    return op.expr.name, *attrs_of(op.expr), *map(look, op.operands), *map(look, op.made)
 
 
 def _box(op: Op, mark: str, turns: dict[Fold, int]) -> Box:
@@ -110,7 +111,7 @@ def _shared_depth(a: list[str], b: list[str]) -> int:
 
 
 def _title(fold: Fold, modules: list[list[str]]) -> str:
-    """The count, with the first and the last of the modules that the turns run."""
+    """A fold's title: its number of turns, and the modules of its first and last turns."""
     last = fold.end - fold.period
     pairs = zip(modules[fold.start : fold.start + fold.period], modules[last : fold.end])
     ends = [

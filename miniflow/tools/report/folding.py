@@ -1,6 +1,7 @@
-"""Finds stretches of ops that repeat, such as a model's layers or the turns of a loop.
+"""Finds stretches of ops that repeat, such as a model's layers, so that each is drawn only once.
 
-It compares ops and not modules, since fusion moves ops across the edges of a module.
+Such a stretch is a *fold*, and each repetition is a *turn* of `period` ops. The search compares ops
+and not modules, since fusion moves ops across the boundaries of modules.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-_FEWEST_SAVED = 4  # ops; a smaller fold is harder to read than what it hides
+_FEWEST_SAVED = 4  # a fold that hides fewer ops is harder to read than the ops themselves
 
 
 class Item(NamedTuple):
     look: Hashable  # equal for ops that may stand for each other
-    sources: Sequence[int]  # the position of the op behind each operand, or -1
-    seam: int  # the lower, the better a place to start a turn
+    sources: Sequence[int]  # the position of the op that produces each operand, or -1
+    seam: int  # the depth of the module shared with the previous op; turns start where it is low
 
 
 class Fold(NamedTuple):
@@ -30,7 +31,7 @@ class Fold(NamedTuple):
 
 
 def find_folds(items: Sequence[Item]) -> list[Fold]:
-    """Each fold comes before those within its first turn."""
+    """Find all the folds. A fold is listed before the folds that are nested in its first turn."""
     numbers: dict[Hashable, int] = {}
     looks = np.array([numbers.setdefault(item.look, len(numbers)) for item in items])
     folds, pending = [], [(0, len(items))]
@@ -43,7 +44,7 @@ def find_folds(items: Sequence[Item]) -> list[Fold]:
 
 
 def _best_fold(items: Sequence[Item], looks: np.ndarray, low: int, high: int) -> Fold | None:
-    """The one that hides the most ops."""
+    """The fold between positions `low` and `high` that hides the most ops."""
     best, saved = None, _FEWEST_SAVED - 1
     for period in range(1, (high - low) // 2 + 1):
         repeats = looks[low : high - period] == looks[low + period : high]
@@ -51,7 +52,7 @@ def _best_fold(items: Sequence[Item], looks: np.ndarray, low: int, high: int) ->
         for first, last in runs[(runs[:, 1] - runs[:, 0]) // period * period > saved].tolist():
             more, slack = divmod(last - first, period)
             start = min(range(first, first + slack + 1), key=lambda i: items[i].seam)
-            # The first turn may be wired unlike the others, having no turn before it.
+            # The first turn has no turn before it, so its operands may come from other places.
             for begin in (start, start + period):
                 turns = _turns_wired_alike(items, begin, period, start + period * (more + 1))
                 if period * (turns - 1) > saved:
@@ -69,7 +70,7 @@ def _turns_wired_alike(items: Sequence[Item], start: int, period: int, end: int)
 
 
 def shown_as(position: int, folds: Sequence[Fold]) -> tuple[int, dict[Fold, int]]:
-    """The op of a first turn that stands for this one, and its turn in each fold around it."""
+    """The position of the op that is drawn for this op, and this op's turn in each fold."""
     turns = {}
     for fold in folds:
         if fold.start <= position < fold.end:

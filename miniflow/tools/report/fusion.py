@@ -1,4 +1,4 @@
-"""Sorts a final program's ops into those that stand for several, and those that stayed apart."""
+"""Sorts a final program's ops into fused ops, elementwise ops that were not fused, and the rest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from miniflow.tools.report.wording import has_formulas, is_elementwise
 
 
 class Group(NamedTuple):
-    """Ops of which the same is to be said."""
+    """Ops that share one row of the page's table."""
 
     ops: list[Op]
     phase: str
@@ -23,8 +23,8 @@ class Group(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    fused: list[Group]  # noted with the passes that did it, or with where else they are from
-    apart: list[Group]  # elementwise ops, noted with why they are not part of what reads them
+    fused: list[Group]  # the note names the passes that fused the ops, or their other origin
+    apart: list[Group]  # elementwise ops; the note says why they were not fused with their readers
     others: list[Group]
 
 
@@ -55,7 +55,7 @@ def sort_ops(recording: Recording) -> Fusion:
 
 
 def _why_apart(op: Op, its_readers: list[Op], recording: Recording) -> str:
-    """The likeliest of the reasons in lazy/passes/merging.py and elementwise_fusion.py."""
+    """Guess why an op was not fused, by the rules of merging.py and elementwise_fusion.py."""
     if "elementwise_fusion" in recording.disabled:
         return "elementwise_fusion is off"
     if not its_readers:

@@ -1,4 +1,4 @@
-"""What each pass did: the ops that went, the ops that came, and which came from which."""
+"""Works out which ops each pass removed and added, and which old ops each new op replaces."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 class Op:
-    """An instruction as it was at one stage. It stays equal for as long as its results do."""
+    """An instruction as it was at one stage. Equal across stages until its results change."""
 
     def __init__(self, instruction: Instruction, origin: Origin) -> None:
         self.expr, self.origin, self.in_backward = instruction.expr, origin, instruction.in_backward
@@ -47,7 +47,7 @@ class Stage(NamedTuple):
 
 
 class Row(NamedTuple):
-    """An op before and after a pass. One that went, or came, is None on the other side."""
+    """An op before and after a pass. A removed op has no `after`, and an added op no `before`."""
 
     before: Op | None
     after: Op | None
@@ -69,7 +69,7 @@ class Change:
 
 class Ancestry(NamedTuple):
     parts: tuple[str, ...]  # the traced ops that an op stands for
-    passes: tuple[str, ...]  # that merged them
+    passes: tuple[str, ...]  # the passes that merged those ops
 
 
 class History:
@@ -95,10 +95,10 @@ class History:
         return self._ancestry.get(op) or Ancestry((op.expr.name,), ())
 
     def _follow(self, change: Change) -> None:
-        """A new op stands for the removed ops that made its results, and for those behind them."""
+        """Trace each new op back to the removed ops that made its results, directly or not."""
         makers = producers(change.removed, latest=True)
         order = {op: position for position, op in enumerate(change.removed)}
-        # An op that is made again, as a product without its bias, stands for its old self.
+        # An op that a pass rebuilt, such as a product without its bias, descends from the old op.
         known = {(old.expr, old.origin): old for old in change.removed}
         twins = {op: old for op in change.added if (old := known.get((op.expr, op.origin)))}
         helpers = producers(change.added) if change.name in PATTERNS else {}
@@ -122,7 +122,7 @@ class History:
 
 
 def producers(ops: Iterable[Op], latest: bool = False) -> dict[Value, list[Op]]:
-    """A value has several once they write straight into their parts of it."""
+    """The ops that define each value. There are several if each writes its own part of it."""
     found = defaultdict(list)
     for op in ops:
         for value in op.defines:
@@ -145,7 +145,7 @@ def _is_plain_copy(op: Op) -> bool:
 
 
 def _without_leftovers(stages: list[Stage]) -> list[list[Op]]:
-    """A pattern leaves its inner ops for `dead_code` to drop. Show them going with the pattern."""
+    """Each stage's ops, without those that a pattern made unused and `dead_code` drops later."""
     survivors = set(next(stage.ops for stage in stages if stage.name == "dead_code"))
     gone: set[Op] = set()
     programs: list[list[Op]] = []
@@ -167,7 +167,7 @@ def _without_leftovers(stages: list[Stage]) -> list[list[Op]]:
 
 
 def _side_by_side(before: list[Op], after: list[Op]) -> list[Row]:
-    """Between two ops that stay come first those that went, and then those that came."""
+    """Align two programs like a diff. Between unchanged ops, removals come before additions."""
     positions, staying = {op: i for i, op in enumerate(before)}, set(after)
     rows: list[Row] = []
     came: list[Row] = []

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from miniflow.core.live import Live
 from miniflow.lazy.ir import Program, Ref, meta_of
+from miniflow.lazy.printing import loop_of
 from miniflow.lazy.replay.executor import Schedule, plan_of
-from miniflow.ops.inplace import Update
-from miniflow.ops.loop_op import Loop
 from miniflow.primitives.formula.expr import loads
 from miniflow.primitives.formula.printing import spelled
 from miniflow.runtime.cuda.kernel import Kernel
 from miniflow.runtime.plan import Gpu
 from miniflow.tools.report.history import Op
-from miniflow.tools.report.wording import has_formulas, is_elementwise
+from miniflow.tools.report.wording import has_formulas
 
-_ANY_GPU = Gpu(80, 108, 163 << 10)  # generated kernels differ little from one to another
+_ANY_GPU = Gpu(80, 108, 163 << 10)  # generated kernels differ little from one GPU to another
 
 
 @dataclass
@@ -29,28 +26,17 @@ class Generated:
 
 
 def formula_of(op: Op) -> str:
-    expr: Any = op.expr
-    source, operands = (
-        (expr.source, op.operands[1:]) if isinstance(expr, Update) else (expr, op.operands)
-    )
-    if not has_formulas(expr) or not (loops := _loops(source, operands)):
+    """The op's formulas as text, below a comment for each operand. Empty if it has none."""
+    if not (loop := loop_of(op.expr, list(map(meta_of, op.operands)))):
         return ""
-    formulas = loops[0].given
-    if isinstance(expr, Update):
-        formulas = (formulas[0].cast(op.made[0].meta.dtype),)
-    given = (operands[x.payload] for x in loads(formulas))
+    given = (op.operands[x.payload] for x in loads(loop.given))
     shown = (meta_of(x) if isinstance(x, Ref | Live) else x for x in given)
     legend = (f"# x{number}: {x}" for number, x in enumerate(shown))
-    return "\n".join([*legend, spelled(formulas)])
-
-
-def _loops(expr: Any, operands: Sequence[Any]) -> list[Loop]:
-    metas = list(map(meta_of, operands))
-    return [Loop((), expr.formulas(*metas))] if is_elementwise(expr) else expr.loops(*metas)
+    return "\n".join([*legend, spelled(loop.given)])
 
 
 def generated_kernels(program: Program, ops: list[Op], schedule: Schedule) -> list[Generated]:
-    """For a program on the CPU, those that its formulas would get on a GPU."""
+    """The generated kernels. For a CPU program, these are the kernels that a GPU would run."""
     found: dict[Kernel, Generated] = {}
     for op, instruction, plan in zip(ops, program.instructions, schedule.plans):
         if plan and not plan.is_cuda and has_formulas(op.expr):

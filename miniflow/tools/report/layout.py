@@ -1,4 +1,4 @@
-"""Has Graphviz place boxes, frames and arrows. It is given sizes only, and never a user's text."""
+"""Places boxes, frames and arrows with Graphviz, which gets only sizes and never a user's text."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pygraphviz
 
-_POINTS = 72  # in an inch, which is Graphviz's unit of size
-_LARGE = 300  # boxes; from here on, a rougher layout is worth the time saved
-# Room for a title. Any text would have Graphviz load the machine's fonts.
+_POINTS = 72  # points in an inch, which is Graphviz's unit of size
+_LARGE = 300  # with more boxes than this, a rougher layout is worth the time that it saves
+# An empty label that reserves room for a title. Real text would make Graphviz load fonts.
 _BLANK = '<<table width="{}" height="14" fixedsize="true"><tr><td></td></tr></table>>'
 
 
@@ -33,9 +33,10 @@ def lay_out(
     arrows: Mapping[tuple[int, int], bool],
     frames: Sequence[tuple[range, int]],
 ) -> Layout:
-    """An arrow is True if it should point down. A frame is the boxes in it, and its title's width.
+    """Lay out boxes of the given sizes, with arrows between them and frames around them.
 
-    Each frame comes before those inside it.
+    An arrow maps to True if it should point down. A frame is given as its boxes and the width of
+    its title, and must be listed before the frames inside it.
     """
     graph = pygraphviz.AGraph(directed=True, ranksep=0.3, nodesep=0.25, newrank=True)
     if len(sizes) > _LARGE:
@@ -62,7 +63,7 @@ def lay_out(
         return f"{x:.0f},{top - y:.0f}"
 
     def path(spline: str) -> str:
-        """From "e,TIP START CONTROL CONTROL END ..."."""
+        """Convert Graphviz's spline, "e,TIP START CONTROL CONTROL END ...", to an SVG path."""
         tip, start, *curves = map(point, spline.removeprefix("e,").split())
         return f"M{start} C{' '.join(curves)} L{tip}"
 

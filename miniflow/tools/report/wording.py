@@ -29,12 +29,6 @@ def kind_of(expr: OpExpr) -> str:
     )
 
 
-def attrs_of(expr: OpExpr) -> str:
-    """An elementwise op's attrs are its formula, which is shown apart."""
-    names = () if is_elementwise(expr) else type(expr).attr_names
-    return ", ".join(f"{name}={getattr(expr, name)!r}" for name in names)
-
-
 def short_meta(meta: Meta) -> str:
     return f"{meta.dtype._name}[{','.join(map(str, meta.shape))}]"
 
