@@ -1,4 +1,4 @@
-"""The fused ops under OneFlow's names: whatever the files in ops/fused list in `__all__`."""
+"""The fused ops, under OneFlow's names. Exports the `__all__` of every file in ops/fused."""
 
 import importlib
 import pkgutil

@@ -36,6 +36,7 @@ from miniflow import (
 )
 from miniflow.autograd import is_anomaly_enabled
 from miniflow.backends import *
+from miniflow.base import tracebacks as _tracebacks
 from miniflow.base.devices import device
 from miniflow.base.dtypes import (
     bfloat16,
@@ -118,6 +119,7 @@ half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
 cfloat, cdouble = complex64, complex128
 _out_argument.add_out_arguments(globals())
+_tracebacks.install_hooks()
 
 
 def _assert(condition: object, message: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from miniflow.base import devices, dtypes
 from miniflow.base.errors import require, type_name
 from miniflow.base.meta import Meta
-from miniflow.core.modes import autocast, autocast_dtype, switched, thread
+from miniflow.core.modes import autocast, autocast_dtype, switched
 from miniflow.core.tensor import Tensor
 from miniflow.ops.creation import filled
 from miniflow.ops.pointwise import Formula
@@ -36,8 +36,8 @@ _NEXT_SCALE = Formula("next_loss_scale", _next_scale)
 class GradScaler:
     """Scales the loss up, skips the steps whose gradients overflow, and adapts the scale.
 
-    Its state lives on the device of the first loss, whatever `device` says, and no step waits for
-    it. A number in place of `device` is the initial scale, as in OneFlow.
+    The scale is kept on the device of the first loss, whatever `device` says, so no step has to
+    wait for the device. A number in place of `device` is the initial scale, as in OneFlow.
     """
 
     def __init__(
@@ -50,7 +50,11 @@ class GradScaler:
         enabled: bool = True,
     ) -> None:
         if isinstance(device, int | float):
-            require(init_scale == 2.0**16, "GradScaler: after the scale, give arguments by name")
+            require(
+                init_scale == 2.0**16,
+                "GradScaler: when the first argument is the initial scale, leave out init_scale "
+                "and pass the other arguments by keyword",
+            )
             init_scale = device
         else:
             devices.device(device)
@@ -62,13 +66,14 @@ class GradScaler:
         self.set_backoff_factor(backoff_factor)
         self.set_growth_interval(growth_interval)
         self._initial = (float(init_scale), 0)
-        self._state: tuple[Tensor, Tensor] | None = None  # the scale and the streak
+        # The scale, and the streak: the number of steps in a row that had finite gradients.
+        self._state: tuple[Tensor, Tensor] | None = None
         # Since the last update: whether each optimizer had a gradient that was not finite.
         self._found: dict[Optimizer, Tensor | None] = {}
         self._stepped: set[Optimizer] = set()
 
     def scale(self, outputs: Any) -> Any:
-        """A loss, or a list or tuple of them, times the scale."""
+        """Multiply a loss, or each loss in a list or tuple, by the current scale."""
         if not self._enabled:
             return outputs
         if isinstance(outputs, list | tuple):
@@ -93,7 +98,7 @@ class GradScaler:
         self._found[optimizer] = not_finite(total_norm(grads, math.inf)) if grads else None
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Update from the unscaled gradients, unless one of them is not finite."""
+        """Unscale the gradients and step the optimizer, unless a gradient is not finite."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if args or kwargs:
@@ -106,12 +111,16 @@ class GradScaler:
         return None
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        """End a step: lower the scale after an overflow, or raise it after a long time without."""
+        """Adapt the scale at the end of a training step, or set it to `new_scale`.
+
+        The scale shrinks after an overflow, and grows after `growth_interval` steps without one.
+        """
         if not self._enabled:
             return
         scale, streak = self._tensors()
         flags = [found.to(scale.device) for found in self._found.values() if found is not None]
-        self._found, self._stepped = {}, set()
+        self._found.clear()
+        self._stepped.clear()
         if new_scale is not None:
             scale.copy_(new_scale.detach().view(()) if isinstance(new_scale, Tensor) else new_scale)
         elif not flags:
@@ -120,38 +129,46 @@ class GradScaler:
             self._adapt(scale, streak, functools.reduce(lambda a, b: a | b, flags))
 
     def get_scale(self) -> float:
-        """The scale. This waits for the device."""
+        """The current scale, as a Python number. Reading it waits for the device."""
         return self._values()[0] if self._enabled else 1.0
 
     def is_enabled(self) -> bool:
+        """Whether scaling is on. A disabled scaler passes losses and steps through unchanged."""
         return self._enabled
 
     def get_growth_factor(self) -> float:
+        """The factor by which the scale grows after `growth_interval` steps without overflow."""
         return self._growth_factor
 
     def get_backoff_factor(self) -> float:
+        """The factor by which the scale is multiplied after an overflow."""
         return self._backoff_factor
 
     def get_growth_interval(self) -> int:
+        """The number of consecutive steps without overflow after which the scale grows."""
         return self._growth_interval
 
     def set_growth_factor(self, new_factor: float) -> None:
+        """Set the factor by which the scale grows. It must be above 1."""
         require(new_factor > 1, f"GradScaler: growth_factor must be above 1, got {new_factor}")
         self._growth_factor = float(new_factor)
 
     def set_backoff_factor(self, new_factor: float) -> None:
+        """Set the factor that shrinks the scale after an overflow. It must be between 0 and 1."""
         require(
             0 < new_factor < 1, f"GradScaler: backoff_factor must be in (0, 1), got {new_factor}"
         )
         self._backoff_factor = float(new_factor)
 
     def set_growth_interval(self, new_interval: int) -> None:
+        """Set how many consecutive steps without overflow make the scale grow."""
         require(
             new_interval > 0, f"GradScaler: growth_interval must be above 0, got {new_interval}"
         )
         self._growth_interval = int(new_interval)
 
     def state_dict(self) -> dict[str, Any]:
+        """The scale, the settings and the count of steps without overflow. Empty if disabled."""
         if not self._enabled:
             return {}
         scale, streak = self._values()
@@ -164,9 +181,10 @@ class GradScaler:
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the state that `state_dict` returned. A disabled scaler ignores it."""
         if not self._enabled:
             return
-        require(state_dict, "load_state_dict: the state is empty, as a disabled GradScaler's is")
+        require(state_dict, "load_state_dict: the state is empty; did a disabled scaler save it?")
         self.set_growth_factor(state_dict["growth_factor"])
         self.set_backoff_factor(state_dict["backoff_factor"])
         self.set_growth_interval(state_dict["growth_interval"])
@@ -175,11 +193,7 @@ class GradScaler:
             x.fill_(value)  # in place, since a graph may hold its address
 
     def _adapt(self, scale: Tensor, streak: Tensor, found: Tensor) -> None:
-        settings = [
-            _live(lambda: self._growth_factor),
-            _live(lambda: self._backoff_factor),
-            _live(lambda: float(self._growth_interval)),
-        ]
+        settings = self._growth_factor, self._backoff_factor, float(self._growth_interval)
         for x, new in zip((scale, streak), _NEXT_SCALE(scale, streak, found, *settings)):
             x.copy_(new)
 
@@ -192,19 +206,14 @@ class GradScaler:
         return self._initial if self._state is None else tuple(x.item() for x in self._state)
 
 
-def _live(source: Callable[[], float]) -> Any:
-    tracer = thread.modes.tracer
-    return source() if tracer is None else tracer.live(source, float)
-
-
 class StaticGradScaler(GradScaler):
-    """OneFlow's scaler with a fixed scale. It too skips a step whose gradients overflow."""
+    """OneFlow's scaler, whose scale is fixed. It still skips steps whose gradients overflow."""
 
     def __init__(self, scale_factor: float) -> None:
         super().__init__(init_scale=scale_factor)
 
     def _adapt(self, scale: Tensor, streak: Tensor, found: Tensor) -> None:
-        """The scale stays."""
+        """Leave the scale unchanged."""
 
 
 def custom_fwd(
@@ -213,10 +222,10 @@ def custom_fwd(
     device_type: str,
     cast_inputs: dtypes.dtype | None = None,
 ) -> Any:
-    """Decorates a Function's forward, so that `custom_bwd` can repeat its autocast.
+    """Decorate the forward of an `autograd.Function`, to record its autocast for `custom_bwd`.
 
-    With `cast_inputs`, a forward under autocast gets its floating tensors in that dtype instead,
-    and runs without autocast.
+    With `cast_inputs`, a forward that is called under autocast receives its floating tensors in
+    that dtype, and runs with autocast off.
     """
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
@@ -238,7 +247,7 @@ def custom_fwd(
 
 
 def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Any:
-    """Decorates a Function's backward, to run under the autocast that `custom_fwd` saw."""
+    """Decorate the backward of an `autograd.Function`, to run under the autocast of its forward."""
     if bwd is None:
         return functools.partial(custom_bwd, device_type=device_type)
 

@@ -10,29 +10,24 @@ import numpy as np
 from miniflow.base import dtypes
 from miniflow.base.meta import ALIGNMENT, Meta
 from miniflow.core.methods import method
-from miniflow.core.tensor import Tensor, wrap
+from miniflow.core.tensor import Tensor, own_attributes, wrap
 from miniflow.ops.dlpack import from_dlpack, to_dlpack
 from miniflow.ops.host import numpy_dtype, read, tensor
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
 
-def _own_attributes(x: Tensor) -> dict[str, Any]:
-    """What the user set on a tensor, as opposed to its memory and history."""
-    return {name: value for name, value in vars(x).items() if name not in Tensor.__annotations__}
-
-
 @method
 def __copy__(self: Tensor) -> Tensor:
     twin = object.__new__(type(self))
     twin.data = self
-    vars(twin).update(_own_attributes(self))
+    vars(twin).update(own_attributes(self))
     return twin.requires_grad_(self.requires_grad)
 
 
 @method
 def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """Tensors that share memory and are copied together share the copy."""
+    """Copy a leaf tensor. Tensors that share memory still share it if they are copied together."""
     if not self.is_leaf:
         raise RuntimeError("only a leaf tensor can be deep-copied; use detach() or clone()")
     storage, meta, offset = self._storage, self._meta, self._offset
@@ -44,7 +39,7 @@ def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
     meta = Meta(meta.shape, meta.dtype, meta.device, meta.strides, offset % ALIGNMENT == 0)
     twin._storage, twin._meta, twin._offset = memo[storage, meta.dtype], meta, offset
     twin.grad = copying.deepcopy(self._grad, memo)
-    vars(twin).update(copying.deepcopy(_own_attributes(self), memo))
+    vars(twin).update(copying.deepcopy(own_attributes(self), memo))
     return twin.requires_grad_(self.requires_grad)
 
 
@@ -52,7 +47,7 @@ def __deepcopy__(self: Tensor, memo: dict[Any, Any]) -> Tensor:
 def __reduce_ex__(self: Tensor, protocol: Any) -> Any:
     values = read(self, "pickle").tobytes()
     fields = (values, self.dtype._name, tuple(self.shape), str(self.device), self.requires_grad)
-    return _unpickled, fields, _own_attributes(self) or None
+    return _unpickled, fields, own_attributes(self) or None
 
 
 def _unpickled(

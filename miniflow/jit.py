@@ -1,4 +1,4 @@
-"""There is no TorchScript. Code that is marked for it runs as the Python that it is."""
+"""Stand-ins for `torch.jit`. miniflow has no TorchScript, so marked code runs as plain Python."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Marked = TypeVar("Marked")
 
 
 def script(obj: Marked) -> Marked:
-    """The function or module itself. To have it compiled, use `miniflow.compile`."""
+    """Return the function or module unchanged. To compile it, use `miniflow.compile`."""
     return obj
 
 
@@ -25,12 +25,12 @@ def ignore(drop: Any = False) -> Any:
 
 
 def annotate(the_type: object, the_value: Marked) -> Marked:
-    """The value itself."""
+    """Return `the_value` unchanged. Only TorchScript needs the type."""
     return the_value
 
 
 def is_scripting() -> bool:
-    """Always False."""
+    """Always False, because miniflow has no TorchScript."""
     return False
 
 

@@ -24,7 +24,11 @@ def matrix_norm(
     *,
     dtype: dtypes.dtype | None = None,
 ) -> Tensor:
-    """The Frobenius norm, or the extreme sum of a column (ord 1, -1) or of a row (inf, -inf)."""
+    """The norm of the matrices in the two dims `dim`, by default the Frobenius norm.
+
+    `ord=1` and `ord=-1` give the largest and the smallest sum of a column's absolute values.
+    `ord=inf` and `ord=-inf` do the same for rows.
+    """
     axes = reduced_axes("matrix_norm", dim, input)
     require(len(dim) == 2, f"matrix_norm: expected two dims, got {dim}")
     if ord == "fro":
@@ -44,7 +48,10 @@ def norm(
     *,
     dtype: dtypes.dtype | None = None,
 ) -> Tensor:
-    """`vector_norm` over one dim, or `matrix_norm` over two. By default, the 2-norm of it all."""
+    """`vector_norm` over one dim, or `matrix_norm` over two.
+
+    By default, the result is the 2-norm of all the elements.
+    """
     if ord is None:
         return vector_norm(input, 2, dim, keepdim, dtype=dtype)
     dims = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim

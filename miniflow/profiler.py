@@ -1,4 +1,4 @@
-"""Where the time goes: by op and by kernel, in eager and in lazy mode."""
+"""Measures the time of each op and each kernel, in eager mode and in graphs."""
 
 from miniflow.tools.profiler import ProfilerActivity, profile, record_function
 

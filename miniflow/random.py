@@ -1,4 +1,4 @@
-"""The default random stream, under the names that `torch.random` has for it."""
+"""The default random generator, under the names that `torch.random` has for it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "
 
 @contextlib.contextmanager
 def fork_rng(devices: object = None, enabled: bool = True) -> Iterator[None]:
-    """Put the stream back after the block. It serves every device, so `devices` has no effect."""
+    """A context manager that restores the default generator's state when the block ends.
+
+    One generator serves every device, so `devices` has no effect.
+    """
     stream, before = default_generator, dict[str, int]()
     at_each_run(lambda: before.update(seed=stream._seed, draws=stream._draws))
     try:

@@ -32,7 +32,7 @@ def assert_close(
     check_dtype: bool = True,
     msg: str | Callable[[str], str] | None = None,
 ) -> None:
-    """Raise AssertionError unless |actual - expected| <= atol + rtol * |expected| throughout.
+    """Raise AssertionError unless |actual - expected| <= atol + rtol * |expected| elementwise.
 
     Takes tensors, arrays and numbers, and lists, tuples and dicts of them.
     """

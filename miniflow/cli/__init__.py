@@ -18,7 +18,8 @@ from miniflow.cli.train import train
 __all__ = ["main"]
 
 _COMMANDS = {"train": train, "generate": generate, "chat": chat, "ops": list_ops}
-# What bad files, options and machines raise. Anything else is a bug, and keeps its traceback.
+# A bad file, flag or machine raises one of these, and gets a one-line message. Any other exception
+# is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
 
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `miniflow generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 141  # 128 + SIGPIPE, a name that Windows lacks
     except _USER_ERRORS as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:

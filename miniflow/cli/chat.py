@@ -1,4 +1,4 @@
-"""`miniflow chat`."""
+"""`miniflow chat`: reads the user's turns from stdin, and streams the model's replies."""
 
 from __future__ import annotations
 
@@ -46,8 +46,9 @@ def _show_note(message: object, *details: Any, **more: Any) -> None:
 
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
-        importlib.import_module("readline")  # which gives `input` editing and a history
-    print("Ctrl-C stops a reply, and Ctrl-D ends the conversation.", file=sys.stderr)
+        importlib.import_module("readline")  # importing it gives `input` line editing and a history
+    end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+    print(f"Ctrl-C stops a reply, and {end} ends the conversation.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
             yield input("> ")
@@ -55,7 +56,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """UTF-8 under any locale. Other bytes become surrogates, which the tokenizer refuses."""
+    """Read stdin as UTF-8 in any locale. Bad bytes become surrogates, which tokenizers refuse."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     return (line.rstrip("\r\n") for line in sys.stdin)

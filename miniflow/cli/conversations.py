@@ -1,4 +1,4 @@
-"""Conversations from JSON Lines, in the usual forms. A bad line is named by its number."""
+"""Reads conversations from JSON Lines, in the three forms that docs/chat.md describes."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 class Conversation(NamedTuple):
-    place: str  # the file and line, for messages
+    place: str  # the file and line, for error messages
     messages: list[Message]
-    replies: list[int]  # the messages to learn
-    variables: dict[str, Any]  # for the template, such as the tools
+    replies: list[int]  # the indices of the messages that the loss covers
+    variables: dict[str, Any]  # extra inputs of the chat template, such as the tools
 
 
 class Conversations:
-    """Reads and checks every line, before a model is loaded."""
+    """All the conversations of a run. Every line is checked here, before a model is loaded."""
 
     def __init__(self, paths: list[str], encoding: str | None, run_folder: Path) -> None:
         self.name, digest = ", ".join(paths), hashlib.sha256()
@@ -41,7 +41,7 @@ class Conversations:
 
 def _parse(record: dict[str, Any]) -> tuple[list[Message], list[int], dict[str, Any]]:
     given = {key: value for key, value in record.items() if value is not None}
-    prompt: list[Message] = []  # never learned, even if it holds replies
+    prompt: list[Message] = []  # the loss never covers these messages, even the assistant's
     if "messages" in given:
         rest = _messages(given, "messages")
     elif given.keys() >= {"prompt", "completion"}:

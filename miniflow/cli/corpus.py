@@ -1,4 +1,4 @@
-"""From text to batches, through a memory-mapped file of tokens."""
+"""Tokenises a text into a memory-mapped file, and draws batches from that file."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 import miniflow as flow
 from miniflow import Tensor
+from miniflow.cli.recipe import DEFAULT_VOCAB_SIZE
 from miniflow.cli.text import find_files, is_json_lines, read_pieces
 from miniflow.models.files import (
     CONFIG,
@@ -38,15 +39,16 @@ from miniflow.models.tokenizer import (
 from miniflow.models.tokenizer_files import MAIN_FILE, TOKENIZER_FILES
 
 IGNORED = -100  # the target that cross_entropy skips
+NO_TOKENIZER = f"has no {MAIN_FILE}, nor vocab.json and merges.txt"
 _MOST_VALIDATION_TOKENS = 1 << 20
 _BPE_SAMPLE = 1 << 24  # characters
 _PIECES_AT_ONCE = 32
 _CHECKSUM_BYTES = 4  # a file of tokens ends with their CRC-32
-_STEPS_AT_ONCE = 16  # whose batches go to the device in one copy
+_STEPS_AT_ONCE = 16  # the batches of this many steps go to the device together
 
 
 class Text:
-    """Reads the text once, to check it and to learn its size, characters and digest."""
+    """A run's text. A first reading checks it, and finds its length, characters and digest."""
 
     def __init__(
         self,
@@ -86,14 +88,14 @@ def make_tokenizer(name: str, vocab_size: int | None, text: Text) -> Tokenizer:
     if name == "bpe":
         stride = max(1, math.ceil(text.length / _BPE_SAMPLE))
         sample = itertools.islice(text.pieces("learning tokens"), 0, None, stride)
-        return train_bpe(sample, vocab_size or 4096)
+        return train_bpe(sample, vocab_size or DEFAULT_VOCAB_SIZE)
     if tokenizer := read_tokenizer(find_folder(name, CONFIG, *TOKENIZER_FILES)):
         return tokenizer
-    raise FileError(f"{name}: has no {MAIN_FILE}, nor vocab.json and merges.txt")
+    raise FileError(f"{name}: {NO_TOKENIZER}")
 
 
 def special_tokens(name: str, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The start and end tokens of a borrowed tokenizer, which it or else its model names."""
+    """The start and end tokens of a borrowed tokenizer, from its files and its model's configs."""
     folder = find_folder(name, CONFIG, GENERATION_CONFIG)
     paths = filter(Path.exists, (folder / GENERATION_CONFIG, folder / CONFIG))
     files, size = [Settings(read_json(path), path) for path in paths], tokenizer.vocab_size
@@ -127,7 +129,7 @@ def write_tokens(text: Text, tokenizer: Tokenizer, path: Path) -> None:
 
 
 def has_whole_tokens(path: Path) -> bool:
-    """Whether the file is there, and as `write_tokens` left it. A copy may have been cut short."""
+    """Whether the file of tokens exists and matches its checksum. A copy may be cut short."""
     left, checksum = path.stat().st_size - _CHECKSUM_BYTES if path.exists() else 0, 0
     if left <= 0:
         return False
@@ -138,7 +140,7 @@ def has_whole_tokens(path: Path) -> bool:
 
 
 class Corpus:
-    """The last tenth of the tokens is for validation, and the rest for training."""
+    """A text's tokens. The last tenth, up to a limit, is for validation, the rest for training."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any], context: int, name: str) -> None:
         self.path, self.context, self.mean_length = path, context, context
@@ -152,14 +154,21 @@ class Corpus:
             )
         with path.open("rb") as file:
             self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._memory.madvise(mmap.MADV_RANDOM)
+        self._advise("MADV_RANDOM")
         tokens = np.frombuffer(self._memory, dtype, self.count)
         self.training, self.validation = tokens[:-held_out], tokens[-held_out:]
 
-    def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:
-        """Inputs and targets from random offsets, for step `start` and on.
+    def _advise(self, advice: str) -> None:
+        if sys.platform != "win32":
+            self._memory.madvise(getattr(mmap, advice))
 
-        They depend on the seed and the step alone, so a resumed run needs no other state.
+    def largest_token(self) -> int:
+        return int(max(self.training.max(), self.validation.max()))
+
+    def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:
+        """Yield inputs and targets from random offsets, for each step from `start` on.
+
+        A batch depends on the seed and the step alone, so a resumed run needs no other state.
         """
         windows = np.lib.stride_tricks.sliding_window_view(self.training, self.context + 1)
         first_group, skip = divmod(start, _STEPS_AT_ONCE)
@@ -167,7 +176,7 @@ class Corpus:
             random = np.random.default_rng([seed, group])
             drawn = windows[random.integers(len(windows), size=(_STEPS_AT_ONCE, size))]
             if self._memory.size() > 1 << 26:  # or a long run would keep the whole file resident
-                self._memory.madvise(mmap.MADV_DONTNEED)
+                self._advise("MADV_DONTNEED")
             inputs, targets = _on(device, drawn[..., :-1]), _on(device, drawn[..., 1:])
             yield from ([inputs[i], targets[i]] for i in range(skip, _STEPS_AT_ONCE))
             skip = 0
@@ -175,7 +184,10 @@ class Corpus:
     def validation_batches(
         self, size: int, limit: int | None, device: str
     ) -> list[tuple[Tensor, Tensor, int]]:
-        """Inputs, targets and the number of targets. With no limit, each token but the first."""
+        """Up to `limit` batches, each as its inputs, its targets and the number of targets.
+
+        With no limit, every validation token but the first is a target exactly once.
+        """
         count = len(self.validation) - 1
         batches = math.ceil(count / (size * self.context))
         padding = (0, batches * size * self.context - count)
@@ -190,6 +202,6 @@ class Corpus:
 
 
 def _on(device: str, tokens: NDArray[Any]) -> Tensor:
-    """Widened on the device, so that fewer bytes travel."""
+    """Copy tokens to the device, and widen them to int64 only there, to transfer fewer bytes."""
     narrow = tokens.astype(np.uint8 if tokens.dtype == np.uint8 else np.int32, order="C")
     return flow.from_numpy(narrow).to(device).long()

@@ -1,4 +1,4 @@
-"""`miniflow generate`."""
+"""`miniflow generate`: loads a model, and streams its continuation of a prompt."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import miniflow as flow
+from miniflow.cli.corpus import NO_TOKENIZER
 from miniflow.cli.options import choose_device
 from miniflow.models import T5, Decoder, from_pretrained
 
@@ -20,7 +21,7 @@ def load_model(args: argparse.Namespace) -> Decoder | T5:
     dtype, device = getattr(flow, args.precision), choose_device(args.device)
     model = from_pretrained(args.model, dtype, device, weights=args.weights)
     if model.tokenizer is None:
-        raise ValueError(f"{args.model}: has no tokenizer.json, nor vocab.json and merges.txt")
+        raise ValueError(f"{args.model}: {NO_TOKENIZER}")
     return model
 
 

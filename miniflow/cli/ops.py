@@ -1,9 +1,10 @@
-"""`miniflow ops`: what the registry knows."""
+"""`miniflow ops [NAME]`: list the ops whose names contain NAME, and describe an exact match."""
 
 from __future__ import annotations
 
 import argparse
 import difflib
+import textwrap
 
 from miniflow import extension
 
@@ -22,5 +23,5 @@ def list_ops(args: argparse.Namespace) -> int:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
     for op in ops:
         if op.name == args.name and op.description:
-            print(f"\n{op.description}")
+            print(f"\n{op.name} ({op.source})\n{textwrap.indent(op.description, '    ')}")
     return 0

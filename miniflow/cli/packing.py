@@ -1,8 +1,9 @@
-"""From conversations to batches of few shapes, so that lazy mode traces only a few times.
+"""Packs conversations into batches of only a few shapes, so that lazy mode traces only a few times.
 
-A pass is one row, in which its conversations lie end to end. The start that they all share, such
-as the system message, is there only once. Conversations are dealt to the updates, and within those
-to the passes, so that the rows come out about equally long.
+Each forward pass takes one row of tokens, in which several conversations lie end to end. The prefix
+that they all share, such as the system message, appears in the row only once. Conversations are
+divided among the updates, and then among an update's passes, so that the rows come out about
+equally long.
 """
 
 from __future__ import annotations
@@ -24,15 +25,17 @@ from miniflow.cli.corpus import IGNORED
 from miniflow.models.chat_template import ChatTemplate
 from miniflow.models.files import FileError
 
-_FEWEST_TO_HOLD_OUT = 100  # in a smaller file, every conversation is there to be learned
+_FEWEST_TO_HOLD_OUT = 100  # conversations; a smaller file has none to spare for validation
 _MOST_HELD_OUT, _SAMPLED = 256, 64  # conversations, for the last validation and for the others
-_UPDATES_AT_ONCE = 32  # that are evened out against each other
-_UPDATES_FORESEEN = 256  # to choose the shapes
+_UPDATES_AT_ONCE = 32  # conversations are divided among this many updates at a time
+_UPDATES_FORESEEN = 256  # the padded shapes are chosen from this many first updates
 _ALIGNMENT = 8  # tokens
-_SLACK = 1.15  # a shape is worth its trace if the next one is this much longer
+_SLACK = 1.15  # a shape is worth a trace only if the next longer shape is this many times as long
 
 
 class Example(NamedTuple):
+    """One tokenised conversation. Its "picks" are the positions that the loss covers."""
+
     tokens: NDArray[np.int32]
     picks: NDArray[np.intp]  # the positions whose next token is in a reply
 
@@ -42,6 +45,8 @@ class Example(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """The size of a row: its number of tokens, and its number of picks."""
+
     length: int
     picks: int
 
@@ -51,7 +56,7 @@ class Shape(NamedTuple):
 
 class Row(NamedTuple):
     examples: list[Example]
-    shared: int  # tokens at the start of them all
+    shared: int  # the length of the prefix that all the examples share
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +67,7 @@ class Row(NamedTuple):
 def tokenise(
     source: Conversations, template: ChatTemplate, context: int
 ) -> tuple[list[Example], str]:
-    """The examples, and a report on those that were too long."""
+    """Return the examples, and a line that says how many were cut or dropped for their length."""
     examples, cut, dropped = [], 0, []
     for each in tqdm(source.all, "tokenising", delay=2, leave=False):
         try:
@@ -88,9 +93,11 @@ def tokenise(
 
 
 class PackedCorpus:
-    """`rows` is the number of passes in an update, over all ranks.
+    """Tokenised conversations, split into training and validation, and served as packed rows.
 
-    A window counts places in the row and not positions, so a model with one cannot share starts.
+    `rows` is the number of forward passes in an update, over all ranks. A model with a sliding
+    window needs `shares_starts=False`: the window measures distance in the row, where the shared
+    prefix lies far from the later conversations.
     """
 
     path = None  # the tokens are in memory
@@ -107,9 +114,9 @@ class PackedCorpus:
         self.validation = shuffled[: self.held_out] or shuffled
 
     def batches(self, size: int, seed: int, start: int, device: str) -> Iterator[list[Tensor]]:
-        """The arguments of `PackedLoss` for `size` conversations, for step `start` and on.
+        """Yield the arguments of `PackedLoss` for `size` conversations, from step `start` on.
 
-        They depend on the seed and the step alone, so a resumed run needs no other state.
+        A batch depends on the seed and the step alone, so a resumed run needs no other state.
         """
         foreseen = itertools.islice(self.updates(size, seed, 0), _UPDATES_FORESEEN)
         shapes = _choose_shapes([_shape_of(rows) for rows in foreseen])
@@ -143,14 +150,20 @@ class PackedCorpus:
     def validation_batches(
         self, size: int, limit: int | None, device: str
     ) -> list[tuple[Any, ...]]:
-        """The arguments of `PackedLoss`, then the number of targets. `size` changes no loss."""
+        """Each batch is the arguments of `PackedLoss`, followed by the number of targets.
+
+        `size` only groups the conversations: the same ones are chosen for any size.
+        """
         chosen = self.validation[: None if limit is None else _SAMPLED]
         rows = [self._row(chosen[i : i + size]) for i in range(0, len(chosen), size)]
         return [(*_tensors([row], row.shape, device), row.shape.picks) for row in rows]
 
 
 def _deal(examples: Iterable[Example], hands: int) -> list[list[Example]]:
-    """Equally many to each hand. The longest go first, each to the hand with the fewest tokens."""
+    """Divide the examples, like cards, into hands of equal count and about equally many tokens.
+
+    The longest examples go first, each to the hand that has the fewest tokens so far.
+    """
     longest_first = sorted(examples, key=lambda example: -example.length)
     dealt: list[list[Example]] = [[] for _ in range(hands)]
     lightest = [(0, hand) for hand in range(hands)]
@@ -182,7 +195,7 @@ def _choose_shapes(needed: list[Shape]) -> list[Shape]:
 
 
 def _larger_shape(largest: Shape, needed: Shape) -> Shape:
-    """For the rare update that none of the chosen shapes holds."""
+    """A shape for the rare update that fits none of the chosen shapes."""
     length = _aligned(largest.length * _SLACK, 0).length
     while length < needed.length:
         length = _aligned(length * 1.5, 0).length
@@ -190,7 +203,10 @@ def _larger_shape(largest: Shape, needed: Shape) -> Shape:
 
 
 def _tensors(rows: list[Row], shape: Shape, device: str) -> list[Tensor]:
-    """A token's owner is its conversation's number, 0 in the shared start and -1 in padding."""
+    """Pad the rows to `shape`, and return them as the arguments of `PackedLoss`.
+
+    A token's owner is its conversation's number, or 0 in the shared prefix, or -1 in the padding.
+    """
     inputs, positions = np.zeros((2, len(rows), shape.length), np.int64)
     picks = np.zeros((len(rows), shape.picks), np.int64)
     owners, targets = np.full_like(inputs, -1), np.full_like(picks, IGNORED)
@@ -204,7 +220,7 @@ def _tensors(rows: list[Row], shape: Shape, device: str) -> list[Tensor]:
             slots = slice(picked, picked + len(own_picks))
             picks[i, slots], targets[i, slots] = start + own_picks - shared, tokens[own_picks + 1]
             start, picked = place.stop, slots.stop
-    # The rows' losses are averaged, and this makes that the mean over all their targets.
+    # The rows' losses get averaged. These weights turn that into the mean over all the targets.
     weights = np.full(len(rows), len(rows) / (targets != IGNORED).sum(), np.float32)
     arrays = (inputs, positions, owners, picks, targets, weights)
     return [flow.from_numpy(array).to(device) for array in arrays]

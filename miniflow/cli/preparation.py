@@ -1,21 +1,22 @@
-"""A run's model and data: made from the flags, or taken up again from the checkpoint."""
+"""Builds a run's model and data, from the flags or from the run's checkpoint."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import datetime
-import os
+import functools
 import sys
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
+import psutil
 
 import miniflow as flow
 from miniflow.cli import run_folder
 from miniflow.cli.conversations import Conversations
 from miniflow.cli.corpus import (
+    NO_TOKENIZER,
     Corpus,
     Text,
     has_whole_tokens,
@@ -26,7 +27,14 @@ from miniflow.cli.corpus import (
 )
 from miniflow.cli.packing import PackedCorpus, tokenise
 from miniflow.cli.ranks import Ranks
-from miniflow.cli.recipe import Recipe, new_recipe, resumed_recipe, stored_recipe
+from miniflow.cli.recipe import (
+    CHAT_CONTEXT,
+    TEXT_CONTEXT,
+    Recipe,
+    new_recipe,
+    resumed_recipe,
+    stored_recipe,
+)
 from miniflow.cli.trainer import Trainer
 from miniflow.models import Decoder, DecoderConfig, from_pretrained
 from miniflow.models.chat_template import ChatTemplate
@@ -97,7 +105,7 @@ def _trainer(model: Decoder, source: Source, recipe: Recipe, folder: Path, ranks
 
 
 def _check_batch(model: Decoder, recipe: Recipe, length: float) -> None:
-    """For each token, the host holds its ids, and without a GPU what backward needs of it."""
+    """Check that the host has room for a batch's ids, and without a GPU for its activations."""
     c, is_on_host = model.config, model.head.weight.device.type == "cpu"
     per_token = 64 * recipe.accumulate + 16 * c.layers * c.width * is_on_host
     _check_memory(
@@ -106,8 +114,8 @@ def _check_batch(model: Decoder, recipe: Recipe, length: float) -> None:
 
 
 def _check_memory(least: float, flags: str) -> None:
-    """A size with a few zeros too many is refused now, and not by the system much later."""
-    if least > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+    """Refuse sizes that cannot fit in memory now, before the system kills the run much later."""
+    if least > (memory := psutil.virtual_memory().total):
         sizes = f"over {least / 2**30:,.0f} GiB of memory, and there are {memory / 2**30:,.0f}"
         raise MemoryError(f"{flags} ask for {sizes}")
 
@@ -119,24 +127,25 @@ def _tokenise(text: Text, model: Decoder, recipe: Recipe, folder: Path, ranks: R
     path = folder / run_folder.tokens_name(text.digest, tokenizer)
     if is_new := not ranks.by_leader(lambda: has_whole_tokens(path)):
         ranks.by_leader(lambda: write_tokens(text, tokenizer, path))
+    mapped = functools.partial(Corpus, path, token_type(tokenizer), recipe.context, text.name)
     try:
-        corpus = Corpus(path, token_type(tokenizer), recipe.context, text.name)
         if tokenizer.vocab_size > model.config.vocab_size:
-            _check_tokens([corpus.training, corpus.validation], model, text.name)
+            # No mapping may outlive this line, since Windows cannot remove a mapped file.
+            _check_tokens(mapped().largest_token(), model, text.name)
+        return mapped()
     except FileError:
         if ranks.leads and is_new:
             path.unlink()
         raise
-    return corpus
 
 
-def _check_tokens(parts: list[NDArray[Any]], model: Decoder, name: str) -> None:
-    if (largest := max(int(part.max()) for part in parts)) >= (size := model.config.vocab_size):
+def _check_tokens(largest: int, model: Decoder, name: str) -> None:
+    if largest >= (size := model.config.vocab_size):
         raise FileError(f"{name}: holds the added token {largest}, and the model has only {size}")
 
 
 def _pack(source: Conversations, model: Decoder, recipe: Recipe, ranks: Ranks) -> PackedCorpus:
-    """Also has the model stop at the token with which its template ends a reply."""
+    """Tokenise the conversations, and add the template's end token to the model's end tokens."""
     try:
         date = datetime.datetime.fromisoformat(recipe.date)
         template = ChatTemplate(model.tokenizer, model.config.end_tokens, date)
@@ -144,7 +153,7 @@ def _pack(source: Conversations, model: Decoder, recipe: Recipe, ranks: Ranks) -
         raise ValueError(f"{recipe.pretrained or recipe.tokenizer}: {error}") from None
     model.config = dataclasses.replace(model.config, end_tokens=template.end_tokens)
     examples, report = tokenise(source, template, recipe.context)
-    _check_tokens([example.tokens for example in examples], model, source.name)
+    _check_tokens(max(int(example.tokens.max()) for example in examples), model, source.name)
     corpus = PackedCorpus(examples, recipe.accumulate * ranks.size, not model.config.window)
     few = "too few to hold any out, so validation uses them too"
     print(f"{source.name}: {report}; {f'{corpus.held_out} held out' if corpus.held_out else few}")
@@ -159,7 +168,7 @@ def _new_model(recipe: Recipe, source: Source, device: str, ranks: Ranks) -> Dec
     if recipe.tokenizer not in ("char", "bpe"):
         fields |= special_tokens(recipe.tokenizer, tokenizer)
     config = DecoderConfig.standard(recipe.arch, vocab_size=tokenizer.vocab_size, **fields)
-    # A weight has a gradient and at least one number in the optimizer.
+    # A weight takes at least 12 bytes: itself, its gradient, and one number of optimizer state.
     _check_memory(12 * config._least_parameters, "--layers, --width and --context")
     model = Decoder(config, device=device)
     model.tokenizer = tokenizer
@@ -167,21 +176,23 @@ def _new_model(recipe: Recipe, source: Source, device: str, ranks: Ranks) -> Dec
 
 
 def _pretrained_model(name: str, recipe: Recipe, device: str) -> Decoder:
-    """Also completes the recipe with the model's sizes."""
+    """Load the model to fine-tune, and copy its sizes into the recipe."""
     model = from_pretrained(name, device=device)
     if not isinstance(model, Decoder):
         raise ValueError(f"--from {name}: only decoders are fine-tuned, and not T5")
     config = model.config
     if model.tokenizer is None:
-        raise FileError(f"{name}: has no tokenizer.json, nor vocab.json and merges.txt")
-    # Added tokens may lie beyond the model, as Gemma's for images does, until a text uses one.
+        raise FileError(f"{name}: {NO_TOKENIZER}")
+    # The tokenizer may have added tokens that the embedding lacks, such as Gemma's image token.
+    # They are an error only if the text uses one, which `_check_tokens` finds.
     beyond = range(config.vocab_size, model.tokenizer.vocab_size)
     if not all(map(model.tokenizer.is_added, beyond)):
         sizes = f"{model.tokenizer.vocab_size} tokens, and config.json only {config.vocab_size}"
         raise FileError(f"{name}: tokenizer.json has {sizes}")
     if recipe.context > config.context:
         raise ValueError(f"--context {recipe.context}: {name} takes at most {config.context}")
-    recipe.context = recipe.context or min(1024 if recipe.chat else 256, config.context)
+    usual = CHAT_CONTEXT if recipe.chat else TEXT_CONTEXT
+    recipe.context = recipe.context or min(usual, config.context)
     for size in ("arch", "layers", "heads", "kv_heads", "width"):
         setattr(recipe, size, getattr(config, size))
     if (p := recipe.dropout) is not None:

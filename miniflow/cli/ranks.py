@@ -1,4 +1,4 @@
-"""A run's processes under `mpiexec`. Rank 0 leads: it alone prints, and writes to the folder."""
+"""A run's processes under `mpiexec`. Rank 0 is the leader: it alone prints and writes files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LEADERS_HEAD_START = 1.0  # seconds
 
 
 class Ranks(NamedTuple):
-    """One process alone is a leader without followers, and needs no MPI."""
+    """This process's rank, and the number of ranks. A single process leads, and needs no MPI."""
 
     rank: int = 0
     size: int = 1
@@ -33,7 +33,7 @@ class Ranks(NamedTuple):
         return group.communicator("train").allgather(value) if self.size > 1 else [value]
 
     def by_leader(self, action: Callable[[], T]) -> T:
-        """The others wait until the leader has done it, and get its result."""
+        """Run `action` on the leader only. The other ranks wait for it, and get its result."""
         return self.gather(action() if self.leads else None)[0]  # type: ignore[return-value]
 
     def share(self, batch: list[Tensor]) -> list[Tensor]:
@@ -45,14 +45,17 @@ class Ranks(NamedTuple):
         return x
 
     def part_random_streams(self) -> None:
-        """Give each rank dropout masks of its own. All follow from the leader's state."""
+        """Mix the rank into the random state, so that each rank draws its own dropout masks.
+
+        The leader's state is unchanged, so it is the only state that a checkpoint has to store.
+        """
         seed, position = flow.get_rng_state().tolist()
         flow.set_rng_state(flow.tensor([seed ^ (self.rank << 32), position]))
 
 
 @contextlib.contextmanager
 def joined() -> Iterator[Ranks]:
-    """Whatever one rank raises in this block ends them all, once it has been reported."""
+    """Join the other ranks, if there are any. An exception in the block ends all the ranks."""
     if not group.is_launched():
         yield Ranks()
         return

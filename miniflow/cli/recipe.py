@@ -1,4 +1,4 @@
-"""The settings of a run: the flags given, then the preset's values or the resumed run's."""
+"""The settings of a training run. A flag that is left out comes from a preset or a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import math
 import os
 from typing import Any
 
-from miniflow.cli.options import DEFAULT_SEED, OPTIMIZERS
+import miniflow as flow
 from miniflow.models.files import from_fields
 
+DEFAULT_SEED = 1337
+DEFAULT_VOCAB_SIZE = 4096  # of a BPE tokenizer
+OPTIMIZERS = ("adamw", "muon")
 # nanoGPT's recipes for Tiny Shakespeare.
 PRESETS: dict[str, dict[str, Any]] = {
     "nano": {"layers": 4, "heads": 4, "width": 128, "context": 64, "batch_size": 12},
@@ -18,22 +21,25 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 PRESETS["nano"] |= {"dropout": 0.0, "steps": 2000}
 PRESETS["baby"] |= {"dropout": 0.2, "steps": 5000}
-_FINE_TUNING: dict[str, Any] = {"batch_size": 4, "steps": 200, "lr": 1e-4, "eval_every": 50}
-_LORA_RATE = 1e-3  # adapters start from zero, and need larger steps than whole weights
-_MUON_RATE = 4e-3  # from scratch; at the presets' rate, Muon learns no faster than AdamW
+FINE_TUNING: dict[str, Any] = {"batch_size": 4, "steps": 200, "lr": 1e-4, "eval_every": 50}
+TEXT_CONTEXT, CHAT_CONTEXT = 256, 1024  # in fine-tuning, unless the model's context is shorter
+LORA_RATE = 1e-3  # adapters start from zero, and need larger steps than whole weights
+MUON_RATE = 4e-3  # for a new model; at AdamW's rate, Muon learns no faster than AdamW
 _SET_BY_THE_MODEL = "preset arch layers heads kv_heads width tokenizer vocab_size".split()  # noqa: SIM905
-_VOCAB_SIZES = range(256, 2**22 + 1)  # the trainer of BPE allocates for all of them at once
-# The text's content is compared, and not its path.
+_VOCAB_SIZES = range(256, 2**22 + 1)  # the BPE trainer allocates the whole vocabulary at once
+# A resumed run may change these. Its text is checked by content, so the files may move.
 _FREE_ON_RESUMING = ("text", "chat", "encoding", "steps", "mode", "eval_every", "save_every")
 
 
 @dataclasses.dataclass(kw_only=True)
 class Recipe:
+    """A run's settings, which its checkpoint stores. Most fields are named after their flags."""
+
     text: list[str] = dataclasses.field(default_factory=list)
     text_field: str | None = None
-    follows_links: bool = True  # into folders; a run from before that keeps its text
+    follows_links: bool = True  # False if a checkpoint lacks the field, to keep its text the same
     chat: list[str] = dataclasses.field(default_factory=list)
-    date: str = ""  # on which the run began, for chat templates that show it
+    date: str = ""  # the day on which the run began, for chat templates that print the date
     encoding: str | None = None
     tokenizer: str = "char"
     vocab_size: int | None = None
@@ -61,7 +67,7 @@ class Recipe:
     save_every: int | None = None
 
     def learning_rate(self, step: int) -> float:
-        """A linear warm-up, then half a cosine down to a tenth of the peak."""
+        """The rate at `step`: a linear warm-up, then a cosine decay to a tenth of the peak."""
         warmup = min(100, self.steps // 10)
         if step < warmup:
             return self.lr * (step + 1) / (warmup + 1)
@@ -83,25 +89,27 @@ class Recipe:
             )
 
     def stored(self) -> dict[str, Any]:
-        """For a checkpoint, which may be resumed from another working directory."""
+        """The fields for a checkpoint. Paths are absolute, so a run can resume from any folder."""
         paths = {name: [*map(os.path.abspath, getattr(self, name))] for name in ("text", "chat")}
         return dataclasses.asdict(self) | paths
 
 
 def new_recipe(args: argparse.Namespace, device: str) -> Recipe:
     given = _given(args)
-    defaults: dict[str, Any] = {"precision": "bfloat16" if device == "cuda" else "float32"}
+    defaults: dict[str, Any] = {"precision": "float32"}
+    if device == "cuda":
+        defaults["precision"] = "bfloat16" if flow.cuda.is_bf16_supported() else "float16"
     if args.pretrained is not None:
-        if clashes := [_flag(name) for name in _SET_BY_THE_MODEL if name in given]:
+        if clashes := [flag_of(name) for name in _SET_BY_THE_MODEL if name in given]:
             raise ValueError(f"--from brings its own model and tokenizer: drop {' '.join(clashes)}")
-        rate: dict[str, Any] = {"lr": _LORA_RATE} if args.lora else {}
-        return Recipe(**defaults | _FINE_TUNING | rate | given)
+        rate: dict[str, Any] = {"lr": LORA_RATE} if args.lora else {}
+        return Recipe(**defaults | FINE_TUNING | rate | given)
     if args.vocab_size and (args.tokenizer != "bpe" or args.vocab_size not in _VOCAB_SIZES):
         sizes = f"from {_VOCAB_SIZES[0]} to {_VOCAB_SIZES[-1]}"
         raise ValueError(f"--vocab-size goes with --tokenizer bpe, and is {sizes}")
     defaults["preset"] = preset = args.preset or ("baby" if device == "cuda" else "nano")
     if args.optimizer == "muon":
-        defaults["lr"] = _MUON_RATE
+        defaults["lr"] = MUON_RATE
     recipe = Recipe(**defaults | PRESETS[preset] | given)
     recipe.kv_heads = recipe.kv_heads or recipe.heads
     return recipe
@@ -118,7 +126,7 @@ def stored_recipe(stored: dict[str, Any]) -> Recipe:
 def resumed_recipe(args: argparse.Namespace, before: Recipe) -> Recipe:
     given, stored = _given(args), dataclasses.asdict(before)
     changes = [
-        f"{_flag(name)} {value} (it has {'none' if stored[name] is None else stored[name]})"
+        f"{flag_of(name)} {value} (it has {'none' if stored[name] is None else stored[name]})"
         for name, value in given.items()
         if name not in _FREE_ON_RESUMING and value != stored[name]
     ]
@@ -132,5 +140,5 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--from" if name == "pretrained" else f"--{name.replace('_', '-')}"

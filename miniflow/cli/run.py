@@ -1,4 +1,4 @@
-"""`miniflow run`: a Python program, for which `torch` is miniflow."""
+"""`miniflow run`: starts a Python program in which `import torch` gives miniflow."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ import miniflow as flow
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "miniflow run [-h] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument("-m", action="store_true", dest="is_module", help="run a module")
-    # With PARSER, all that follows the first word is the program's, even `--` and `-h`.
-    parser.add_argument("program", nargs=argparse.PARSER, help="a script or a module, and its ARGS")
+    add = parser.add_argument
+    add("-m", action="store_true", dest="is_module", help="run a module, as `python -m` does")
+    # With PARSER, every word after the first goes to the program, even `--` and `-h`.
+    add("program", nargs=argparse.PARSER, help="the script or module, followed by its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,10 +28,11 @@ def run(args: argparse.Namespace) -> int:
         return 2
     sys.argv[:] = args.program
     home = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(name))
-    if not sys.flags.safe_path:  # or the first entry is not the folder of this command
+    if not sys.flags.safe_path:  # under `python -P`, sys.path[0] is not ours to replace
         sys.path[0] = home
     flow.mock_torch.enable()
-    # It stays in place, since threads and exit handlers may pickle the program's classes.
+    # The old `__main__` is never restored: threads and exit handlers may outlive this function,
+    # and pickle looks the program's classes up there.
     main = sys.modules["__main__"] = ModuleType("__main__")
     if args.is_module:
         runpy._run_module_as_main(name)  # type: ignore[attr-defined]

@@ -1,16 +1,16 @@
-"""A run's folder. The checkpoint is the truth, and every other file can be made again from it."""
+"""The files in a run's folder. A resumed run trusts the checkpoint, and can remake the others."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from miniflow.models.export import ADAPTER, ADAPTER_FILES, STAGING
 from miniflow.models.files import CONFIG, GENERATION_CONFIG, FileError, replacing, write_text
@@ -21,15 +21,16 @@ from miniflow.models.weights import INDEX, SINGLE
 
 METRICS, PLOT, REPORT = "metrics.jsonl", "loss.png", "graph.html"
 _RESULTS = (CONFIG, SINGLE, INDEX, GENERATION_CONFIG, MAIN_FILE, *SIDE_FILES, *ADAPTER_FILES, PLOT)
-# What a kill leaves of a save: flow.save's temporary file, and the safetensors package's own.
+# The temporary files that flow.save and the safetensors package leave if a save is killed.
 _HALF_WRITTEN = (f".{CHECKPOINT}.*.tmp", f".{SINGLE}.*.tmp", ".tmp" + "[0-9A-Za-z]" * 6)
 _DEFAULT_PARENT = Path("runs")
+_LOCK = ".lock"
 
 Metrics = list[dict[str, Any]]
 
 
 def default_folder(earlier: bool) -> Path:
-    """The next of runs/1, runs/2, ..., or the latest."""
+    """The next free folder of runs/1, runs/2, ..., or with `earlier` the latest one in use."""
     numbers = [int(path.name) for path in _DEFAULT_PARENT.glob("*") if path.name.isdecimal()]
     return _DEFAULT_PARENT / str(
         max(numbers, default=1) if earlier else max(numbers, default=0) + 1
@@ -38,29 +39,31 @@ def default_folder(earlier: bool) -> Path:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The lock goes when the process does, however it ends."""
+    """Lock the folder against other runs. The system frees the lock even after `kill -9`."""
     if folder.exists() and not folder.is_dir():
         raise FileError(f"{folder}: --out must be a folder, and this is a file")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+    lock = filelock.FileLock(folder / _LOCK)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
         raise FileError(f"{folder}: another run is writing to this folder") from None
     except OSError:
         pass  # some network file systems have no locks
     try:
         yield
     finally:
-        if is_new and not any(folder.iterdir()):  # a refused run leaves nothing behind
-            folder.rmdir()
-        os.close(descriptor)
+        lock.release()
+        if is_new and all(path.name == _LOCK for path in folder.iterdir()):
+            shutil.rmtree(folder)  # a refused run leaves nothing behind
 
 
 def check_unused(folder: Path, resuming: bool) -> None:
-    """Refuse a folder that holds a run or a model. One killed before its first save may restart."""
+    """Refuse a folder that already holds a run or a model.
+
+    A run that was killed before its first checkpoint leaves only metrics. `--resume` restarts it.
+    """
     for name in (CHECKPOINT, *_RESULTS) + (METRICS,) * (not resuming):
         if (folder / name).exists():
             ways = "--resume continues it, " * (folder / CHECKPOINT).exists()
@@ -71,13 +74,13 @@ def check_unused(folder: Path, resuming: bool) -> None:
 
 
 def tokens_name(text_digest: str, tokenizer: Tokenizer) -> str:
-    """Named after what it is made from, so that a stale file is never taken for the right one."""
+    """The token file's name. It hashes the text and the tokenizer, so no stale file is reused."""
     digest = hashlib.sha256((text_digest + tokenizer.files[MAIN_FILE]).encode()).hexdigest()
     return f"tokens-{digest[:16]}.bin"
 
 
 def records(folder: Path, has_own_report: bool) -> list[Path]:
-    """Those of the run that --overwrite replaces. They stay until there is a new checkpoint."""
+    """The earlier run's files that --overwrite replaces, once the new run has a checkpoint."""
     names = (CHECKPOINT, METRICS, PLOT, *[REPORT] * (not has_own_report))
     return [folder / name for name in names if (folder / name).exists()]
 
@@ -89,7 +92,7 @@ def drop_tokens_but(folder: Path, kept: Path | None) -> None:
 
 
 def drop_adapter(folder: Path) -> None:
-    """An earlier run's adapter goes once its merged model has been replaced."""
+    """Remove an earlier run's LoRA adapter, once the model that it belongs to is replaced."""
     for name in ADAPTER_FILES:
         if (folder / name).exists():
             (folder / name).unlink()
@@ -98,7 +101,7 @@ def drop_adapter(folder: Path) -> None:
 
 
 def rewind(folder: Path, metrics: Metrics) -> None:
-    """Remove what is newer than the checkpoint. An exported model stays until the next one."""
+    """Remove half-written files, and reset the metrics to the checkpoint's. Keep any export."""
     for path in folder.glob(f"{STAGING}*"):
         shutil.rmtree(path)
     for pattern in _HALF_WRITTEN:
@@ -108,7 +111,7 @@ def rewind(folder: Path, metrics: Metrics) -> None:
 
 
 def append_metrics(folder: Path, line: dict[str, Any]) -> None:
-    """Add a whole line, or nothing."""
+    """Append a line to the metrics. If the write fails, as on a full disk, no part of it stays."""
     data = memoryview(json.dumps(line).encode() + b"\n")
     with (folder / METRICS).open("ab", buffering=0) as file:
         size = file.tell()
@@ -125,7 +128,7 @@ def plot_losses(folder: Path, metrics: Metrics) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        (folder / PLOT).unlink(missing_ok=True)  # it would show other losses than these
+        (folder / PLOT).unlink(missing_ok=True)  # an older plot would be out of date
         return
     figure = Figure(figsize=(6, 3.6), dpi=150, layout="constrained")
     axes = figure.subplots()

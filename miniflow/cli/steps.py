@@ -1,4 +1,4 @@
-"""One update and one validation batch, in eager mode and as graphs."""
+"""The optimizer, the loss, and the training and validation steps, in eager and in lazy mode."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import miniflow as flow
-from miniflow import Tensor, nn, optim
+from miniflow import Tensor, amp, nn, optim
 from miniflow.cli.recipe import Recipe
 from miniflow.models import Decoder
 from miniflow.nn import functional as F
@@ -17,13 +17,19 @@ Step = Callable[..., Tensor]
 
 
 class MuonAndAdamW(optim.Optimizer):
-    """Two optimizers as one, with one norm to clip by, one rate and one state to save."""
+    """Muon and AdamW as one optimizer, with one clipping norm, learning rate and saved state."""
 
     def __init__(self, muon: optim.Muon, adamw: optim.AdamW) -> None:
-        # A graph makes each optimizer's rate live, so two optimizers cannot share a group.
+        # While a graph is traced, it swaps the rate in each optimizer's groups for a live number.
+        # Two optimizers therefore cannot share a group, and this one takes copies.
         super().__init__([dict(group) for group in muon.param_groups + adamw.param_groups], {})
         self.parts = muon, adamw
         muon.state = adamw.state = self.state
+
+    def _create_state(self) -> None:
+        """Create the state ahead of the first step, so that a graph can undo an overflowed step."""
+        for part in self.parts:
+            part._create_state()
 
     def step(self, closure: Any = None) -> None:
         for part in self.parts:
@@ -47,13 +53,20 @@ def make_optimizer(model: Decoder, recipe: Recipe) -> optim.Optimizer:
     adamw = optim.AdamW(groups, lr=recipe.lr, betas=(0.9, 0.99))
     if recipe.optimizer == "adamw":
         return adamw
-    # Scaled to the size of AdamW's updates, Muon's can share its rate.
+    # Muon's updates are scaled to the size of AdamW's, so that the two can share a learning rate.
     hidden = group((p for p in matrices if p in in_blocks), 0.1)
     return MuonAndAdamW(optim.Muon([hidden], recipe.lr, adjust_lr_fn="match_rms_adamw"), adamw)
 
 
-def check_state(optimizer: optim.Optimizer, step: int) -> None:
-    """An optimizer takes state with parts missing, and would start those again or fail later."""
+def check_state(optimizer: optim.Optimizer, step: int, may_skip: bool) -> None:
+    """Check that an optimizer's loaded state is complete, and belongs to this step.
+
+    `load_state_dict` accepts a partial state, which the optimizer would reset or fail on later.
+    `may_skip` is for float16, where any step so far may have overflowed and been skipped.
+    """
+    if may_skip:
+        first = next(p for group in optimizer.param_groups for p in group["params"])
+        step = min(step, int(optimizer.state[first].get("step", 0)))
     for group in optimizer.param_groups if step else ():
         names = ["momentum_buffer"] if "ns_steps" in group else ["exp_avg", "exp_avg_sq"]
         for p in group["params"]:
@@ -67,10 +80,10 @@ class Loss(nn.Module):
 
     def __init__(self, model: nn.Module, precision: str) -> None:
         super().__init__()
-        self.model, self.mixed = model, precision == "bfloat16"
+        self.model, self.dtype = model, getattr(flow, precision)
 
     def forward(self, inputs: Tensor, *others: Tensor) -> Tensor:
-        with flow.autocast(inputs.device.type, dtype=flow.bfloat16, enabled=self.mixed):
+        with flow.autocast(inputs.device.type, self.dtype, enabled=self.dtype is not flow.float32):
             return self.compute(inputs, *others)
 
     def compute(self, inputs: Tensor, *others: Tensor) -> Tensor:
@@ -79,7 +92,7 @@ class Loss(nn.Module):
 
 
 class PackedLoss(Loss):
-    """The weighted loss of one row of conversations. Only the picked tokens get logits."""
+    """The weighted loss of one packed row. Logits are computed only where there is a target."""
 
     def compute(self, inputs: Tensor, *others: Tensor) -> Tensor:
         positions, owners, picks, targets, weight = others
@@ -94,6 +107,9 @@ def make_loss(model: nn.Module, recipe: Recipe) -> Loss:
 
 
 class TrainingGraph(nn.Graph):
+    # Every new shape is traced at once. Eager steps round differently, and a resumed run would
+    # take them at other steps than an unbroken run, so it would not end with the same bits.
+    @nn.Graph.with_dynamic_input_shape(size=32)
     def __init__(self, loss: nn.Module, optimizer: optim.Optimizer, accumulate: int) -> None:
         super().__init__()
         self.loss = loss
@@ -116,15 +132,20 @@ class ValidationGraph(nn.Graph):
 
 
 def make_steps(
-    model: nn.Module, optimizer: optim.Optimizer, recipe: Recipe, is_shared: bool
+    model: nn.Module,
+    optimizer: optim.Optimizer,
+    scaler: amp.GradScaler | None,
+    recipe: Recipe,
+    is_shared: bool,
 ) -> tuple[Step, Step]:
-    """A function that makes one update, and one that only measures. Both return the loss."""
+    """A function that trains on a batch, and one that evaluates it. Both return the loss."""
     loss, passes = make_loss(model, recipe), recipe.accumulate
-    # The buffers are constant tables.
+    # The model's buffers are constant tables, so the ranks need not broadcast them.
     trained = DistributedDataParallel(loss, broadcast_buffers=False) if is_shared else loss
     if recipe.mode == "lazy":
         graph = TrainingGraph(trained, optimizer, passes)
-        # Each validation batch of conversations has a shape of its own, and no trace would pay.
+        graph.set_grad_scaler(scaler)
+        # Each validation batch of conversations has a shape of its own, so tracing would not pay.
         measure = loss if recipe.chat else ValidationGraph(loss)
         return graph if passes == 1 else lambda *batch: graph(*batch).mean(), measure
 
@@ -134,10 +155,14 @@ def make_steps(
             keeps_gradients = is_shared and len(shares) + 1 < passes
             with trained.no_sync() if keeps_gradients else contextlib.nullcontext():
                 share = trained(*part) / passes
-            share.backward()
+            (scaler.scale(share) if scaler else share).backward()
             shares.append(share.detach())
-        optimizer.clip_grad()
-        optimizer.step()
+        if scaler:
+            scaler.step(optimizer)  # which clips too
+            scaler.update()
+        else:
+            optimizer.clip_grad()
+            optimizer.step()
         optimizer.zero_grad()
         return sum(shares[1:], shares[0])
 

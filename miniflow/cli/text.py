@@ -1,4 +1,4 @@
-"""Training text as people save it, read in pieces. An encoding is never guessed."""
+"""Finds the training text's files, and reads them in pieces. An encoding is never guessed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MARKS = {
 }
 _LONGEST_LINE = 1 << 26  # characters, in JSON Lines
 _ONE_A_LINE = "JSON Lines has one whole object on each line"
-# How the files start that people take for text, and what to do with each.
+# The first bytes of formats that get mistaken for text, and the advice for each.
 _NOT_TEXT = {
     rb"\x1f\x8b": "compressed with gzip; unpack it, or give it a name that ends in .gz",
     rb"BZh[1-9]1AY&SY": "compressed with bzip2; unpack it first",
@@ -38,12 +38,13 @@ _NOT_TEXT = {
     rb"PAR1\x15": "a Parquet table; convert it to JSON Lines first",
     rb"%PDF-\d": "a PDF; extract its text first",
 }
-# Up to the last lone space or line end between two words: no token reaches across that.
+# Matches up to the last single space or line end between two words. No token spans that point, so
+# a piece that ends there gets the same tokens as it would within the whole text.
 _WHOLE_WORDS = re.compile(r".*\w(?=\s\w)|.*\S(?=\s\S)", re.DOTALL)
 
 
 def find_files(paths: Sequence[str], skip: Path, follows_links: bool = True) -> list[Path]:
-    """A folder stands for all the files under it, but for hidden ones and those under `skip`."""
+    """The files that `paths` name. A folder gives all its files, unless hidden or under `skip`."""
     files = []
     for path in map(Path, paths):
         if not path.is_dir():
@@ -56,7 +57,7 @@ def find_files(paths: Sequence[str], skip: Path, follows_links: bool = True) -> 
 
 
 def _walk(folder: Path, skip: Path, seen: set[Path], follows_links: bool) -> Iterator[Path]:
-    """Each folder is read once, however many links lead to it, so a circle of them ends."""
+    """Yield the files under `folder`. Each folder is read once, so a cycle of links ends."""
     for path in sorted(folder.iterdir()):
         real = Path(os.path.realpath(path))
         if path.name.startswith(".") or real.is_relative_to(skip) or real in seen:
@@ -83,7 +84,10 @@ def is_json_lines(path: Path) -> bool:
 def read_pieces(
     files: Sequence[Path], encoding: str | None, field: str | None = None
 ) -> Iterator[str]:
-    """The files' text, or the default text for none. The same text is always cut alike."""
+    """Yield the files' text in pieces, or the default text if there are no files.
+
+    Where a piece ends depends only on the text, so the same text always gives the same tokens.
+    """
     pending = ""
     for text in _joined(files, encoding, field) if files else _default_text():
         pending, start = pending + text, 0
@@ -128,7 +132,7 @@ def _fields(path: Path, encoding: str | None, field: str) -> Iterator[str]:
 
 
 def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The object on each line of JSON Lines that is not blank, after the line's name."""
+    """Yield ("FILE, line N", object) for each line of a JSON Lines file that is not blank."""
     for number, line in _lines(path, encoding):
         if not line.strip():
             continue
@@ -182,7 +186,7 @@ def _decoded_file(file: io.BufferedIOBase, path: Path, given: str | None) -> Ite
     while True:
         block, held = file.read(BLOCK), decoder.getstate()[0]
         offset = file.tell() - len(block)
-        # Valid UTF-8, but a sure sign of UTF-16 or of a binary file.
+        # A NUL byte is valid UTF-8, but it is a sure sign of UTF-16 or of a binary file.
         nul = block.find(0) if not given and encoding == "utf-8" else -1
         try:
             text = decoder.decode(block if nul < 0 else block[:nul], final=not block)

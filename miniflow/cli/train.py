@@ -1,4 +1,4 @@
-"""`miniflow train`: sets a run up, or takes it up again, and finishes it."""
+"""`miniflow train`: starts or resumes a run, trains it, and exports the finished model."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _train(args: argparse.Namespace, ranks: Ranks) -> int:
             ranks.by_leader(lambda: _write_report(trainer))
         with _caught_signals() as caught:
             finished = trainer.run(should_stop=lambda: bool(caught))
-            number = max(ranks.gather(caught[0] if caught else 0))  # once the leader has saved
+            number = max(ranks.gather(caught[0] if caught else 0))  # waits for the leader's save
         if not finished:
             advice = f"continue with `miniflow train --out {_quoted(folder)} --resume`"
             print(f"stopped and saved at step {trainer.step}; {advice}", file=sys.stderr)
@@ -78,13 +78,16 @@ def _summary(trainer: Trainer) -> str:
 
 
 def _quoted(folder: Path) -> str:
-    """As a shell reads it, and so that it cannot be taken for a flag."""
-    return shlex.quote("./" * str(folder).startswith("-") + str(folder))
+    """The folder's name, quoted for a shell, and with "./" in front if it looks like a flag."""
+    name = "./" * str(folder).startswith("-") + folder.as_posix()
+    is_plain = shlex.quote(name) == name
+    # Double quotes are the only kind that both of Windows's shells know.
+    return f'"{name}"' if sys.platform == "win32" and not is_plain else shlex.quote(name)
 
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM are noted, for the loop to stop between steps. A third Ctrl-C quits."""
+    """Record Ctrl-C and SIGTERM, so that the loop can stop between steps. A third Ctrl-C quits."""
     caught: list[int] = []
 
     def note(number: int, frame: object) -> None:
@@ -105,6 +108,7 @@ def _write_report(trainer: Trainer) -> None:
     recipe, path = trainer.recipe, trainer.folder / run_folder.REPORT
     batch = next(trainer.corpus.batches(trainer.windows, recipe.seed, 0, trainer.device))
     graph = TrainingGraph(make_loss(trainer.model, recipe), trainer.optimizer, recipe.accumulate)
+    graph.set_grad_scaler(trainer.scaler)
     graph.report(path, *trainer.ranks.share(batch))
     print(f"{path}: shows how lazy mode compiles a step", flush=True)
 
@@ -114,7 +118,7 @@ def _print_sample(trainer: Trainer) -> None:
     assert tokenizer is not None
     if trainer.recipe.lora:
         model.merge_lora()
-    # A very short context starts afresh every few tokens, and has little to show.
+    # A model with a very short context soon forgets its own text, so it gets a shorter sample.
     count = min(300 if isinstance(tokenizer, CharTokenizer) else 100, 5 * model.config.context)
     if isinstance(trainer.corpus, PackedCorpus):
         example = trainer.corpus.validation[0]

@@ -25,9 +25,9 @@ from miniflow.models.export import UNFINISHED
 from miniflow.models.files import CONFIG
 from miniflow.models.snapshot import CHECKPOINT, snapshot
 
-_SAMPLED_BATCHES = 20  # of a validation before the last
-_LOOK_EVERY = 0.5  # seconds; reading the loss makes the host wait for the GPU
-_SAVING_SHARE = 0.03  # of the run's time, at most, unless --save-every says otherwise
+_SAMPLED_BATCHES = 20  # in each validation but the last, which takes all the batches
+_LOOK_EVERY = 0.5  # seconds between readings of the loss, which make the host wait for the GPU
+_SAVING_SHARE = 0.03  # the most of the run's time that saving takes, without --save-every
 _BAR = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
 
 
@@ -44,14 +44,18 @@ class Trainer:
         self.model, self.corpus, self.recipe, self.folder = model, corpus, recipe, folder
         self.text_digest, self.device = text_digest, model.head.weight.device.type
         self.optimizer, self.ranks = make_optimizer(model, recipe), ranks
-        self.update, self.measure = make_steps(model, self.optimizer, recipe, ranks.size > 1)
+        self.scaler = flow.amp.GradScaler() if recipe.precision == "float16" else None
+        self.update, self.measure = make_steps(
+            model, self.optimizer, self.scaler, recipe, ranks.size > 1
+        )
         self.windows = recipe.batch_size * recipe.accumulate
         self.step, self.saved_step, self.next_save_time = 0, 0, 0.0
         self.metrics: Metrics = []
         self.loss_sum = flow.zeros((), device=self.device)  # since the last line of metrics
-        self.earlier_run: list[Path] = []  # its files, which stay until this run has a checkpoint
+        self.earlier_run: list[Path] = []  # files that --overwrite keeps until the first save
 
     def take_the_folder(self) -> None:
+        """Clear the folder of what an earlier or interrupted run has left there."""
         run_folder.rewind(self.folder, self.metrics)
         for path in self.earlier_run:
             if path.name not in (CHECKPOINT, run_folder.METRICS):  # those have been replaced
@@ -69,14 +73,16 @@ class Trainer:
             raise ValueError(f"step cannot be {self.step}")
         self.loss_sum.copy_(checkpoint["loss_sum"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
-        check_state(self.optimizer, self.step)
+        check_state(self.optimizer, self.step, may_skip=self.scaler is not None)
+        if self.scaler:
+            self.scaler.load_state_dict(checkpoint["loss_scaler"])
         flow.set_rng_state(checkpoint["random_state"])
 
     def save(self) -> None:
-        """The schedule and the position in the data follow from the step."""
+        """Write the checkpoint. The step alone gives the learning rate and the next batch."""
         if not self.ranks.leads:
             return
-        started = time.monotonic()
+        started = time.perf_counter()
         self.check_finite("loss", self.loss_sum.item())
         # The last update may have ruined the weights, and no loss has shown it yet.
         norms = [p.detach().square().sum() for p in self.model.parameters() if p.requires_grad]
@@ -90,13 +96,15 @@ class Trainer:
             "optimizer": self.optimizer.state_dict(),
             "random_state": flow.get_rng_state(),
         }
+        if self.scaler:
+            state["loss_scaler"] = self.scaler.state_dict()
         flow.save(snapshot(self.model) | state, self.folder / CHECKPOINT)
         if (self.folder / CONFIG).exists():
             (self.folder / UNFINISHED).touch()
         if self.earlier_run:
             self.take_the_folder()
         self.saved_step = self.step
-        self.next_save_time = started + (time.monotonic() - started) / _SAVING_SHARE
+        self.next_save_time = started + (time.perf_counter() - started) / _SAVING_SHARE
 
     def check_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
@@ -115,7 +123,7 @@ class Trainer:
         batches = self.corpus.batches(self.windows, recipe.seed, self.step, self.device)
         if recipe.pretrained and not self.step:
             self.log_the_start(should_stop)
-        self.since_line = self.since_look = (self.step, time.monotonic())
+        self.since_line = self.since_look = (self.step, time.perf_counter())
         self.sum_at_look = self.loss_sum.item()
         # A log file gets a line every half minute, where a terminal gets a moving bar.
         pace = 0.1 if sys.stderr.isatty() else 30
@@ -123,7 +131,7 @@ class Trainer:
             while True:
                 last = self.step == recipe.steps
                 due = self.step > self.logged_step and (last or self.step % recipe.eval_every == 0)
-                if due or time.monotonic() - self.since_look[1] > _LOOK_EVERY:
+                if due or time.perf_counter() - self.since_look[1] > _LOOK_EVERY:
                     self.look(bar)
                 if due:
                     self.log(None if last else _SAMPLED_BATCHES, should_stop)
@@ -132,7 +140,7 @@ class Trainer:
                 if recipe.save_every:
                     if self.step > self.saved_step and self.step % recipe.save_every == 0:
                         self.save()
-                elif due and time.monotonic() >= self.next_save_time:
+                elif due and time.perf_counter() >= self.next_save_time:
                     self.save()
                 for group in self.optimizer.param_groups:
                     group["lr"] = recipe.learning_rate(self.step)
@@ -147,9 +155,9 @@ class Trainer:
         return self.metrics[-1]["step"] if self.metrics else 0
 
     def speed(self, since: tuple[int, float]) -> float:
-        """Tokens a second by the clock on the wall, so validation and saving count."""
+        """Tokens a second of wall-clock time, which includes validation and saving."""
         (step, moment), tokens = since, self.windows * self.corpus.mean_length
-        return (self.step - step) * tokens / (time.monotonic() - moment)
+        return (self.step - step) * tokens / (time.perf_counter() - moment)
 
     def look(self, bar: tqdm[Any]) -> None:
         """Read the loss, and show it."""
@@ -159,11 +167,11 @@ class Trainer:
             loss, speed = (total - self.sum_at_look) / steps, self.speed(self.since_look)
             bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
             bar.update(steps)
-        self.since_look, self.sum_at_look = (self.step, time.monotonic()), total
+        self.since_look, self.sum_at_look = (self.step, time.perf_counter()), total
 
     def log(self, batches: int | None, should_stop: Callable[[], bool]) -> None:
         speed = self.speed(self.since_line)
-        self.since_line = (self.step, time.monotonic())
+        self.since_line = (self.step, time.perf_counter())
         if (val_loss := self.validate(batches, should_stop)) is not None:
             train_loss = self.loss_sum.item() / (self.step - self.logged_step)
             self.write_line(train_loss, val_loss, speed)
@@ -171,7 +179,7 @@ class Trainer:
             self.sum_at_look = 0.0
 
     def log_the_start(self, should_stop: Callable[[], bool]) -> None:
-        """What a pretrained model scores before any update."""
+        """Log a pretrained model's losses before the first update."""
         if not self.metrics and (val_loss := self.validate(_SAMPLED_BATCHES, should_stop)):
             batch = next(self.corpus.batches(self.windows, self.recipe.seed, 0, self.device))
             passes = self.recipe.accumulate * self.ranks.size

@@ -1,7 +1,7 @@
 """`miniflow train` and `miniflow generate`, from the command line on."""
 
 import contextlib
-import fcntl
+import functools
 import json
 import os
 import shlex
@@ -22,14 +22,7 @@ from miniflow.cli.recipe import Recipe
 
 TINY = "--layers 1 --heads 2 --width 16 --context 8 --batch-size 4 --eval-every 5"
 
-
-@pytest.fixture(autouse=True)
-def in_a_folder_with_a_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # drawing is slow
-    Path("a.txt").write_bytes(sample_text().encode())
-    yield
-    flow.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_a_text")
 
 
 def train(flags="", device="cpu", sizes=TINY):
@@ -121,19 +114,13 @@ def test_an_earlier_run_is_replaced_only_on_request(capsys):
     assert outcome() != before and len(metrics()) == 3
 
 
-def test_two_runs_cannot_share_a_folder(capsys):
-    os.mkdir("run")
-    fcntl.flock(descriptor := os.open("run", os.O_RDONLY), fcntl.LOCK_EX)
-    assert "another run" in refusal(capsys, train())
-    os.close(descriptor)
-
-
 @pytest.mark.parametrize(
     ("number", "mode", "step"),
     [
         (signal.SIGINT, "lazy", 6),
         (signal.SIGTERM, "eager", 4),
         (signal.SIGTERM, "eager --optimizer muon", 4),
+        (signal.SIGINT, "lazy --precision float16", 6),
     ],
 )
 def test_a_signal_saves_first_and_the_run_resumes_bit_for_bit(number, mode, step, device):
@@ -147,6 +134,23 @@ def test_a_signal_saves_first_and_the_run_resumes_bit_for_bit(number, mode, step
     assert outcome() == outcome("unbroken")
 
 
+@pytest.mark.parametrize("mode", ["lazy", "eager", "lazy --optimizer muon"])
+@pytest.mark.parametrize("step", [0, 5])
+def test_float16_skips_the_steps_that_overflow_and_resumes(mode, step, device, monkeypatch):
+    too_large = functools.partial(flow.amp.GradScaler, init_scale=2.0**40, backoff_factor=2.0**-9)
+    monkeypatch.setattr(flow.amp, "GradScaler", too_large)
+    flags = f"--precision float16 --mode {mode}"
+    train(f"{flags} --out unbroken", device)
+    with before_step(step, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert train(flags, device) == 128 + signal.SIGTERM
+    assert main(["train", "--out", "run", "--resume", "--device", device]) == 0
+    assert outcome() == outcome("unbroken")
+    checkpoint = flow.load("run/checkpoint.safetensors")
+    updates = checkpoint["optimizer"]["state"][0]["step"].item()
+    assert (checkpoint["loss_scaler"]["scale"], updates) == (2**13, checkpoint["step"] - 3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork; see test_processes.py")
 def test_twenty_kills_change_nothing():
     command = f"train --text a.txt --steps 60 --device cpu {TINY} --dropout 0.2 --save-every 3"
     main([*command.split(), "--out", "unbroken"])

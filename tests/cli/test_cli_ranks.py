@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from launcher import environment, mpiexec, needs_mpi
 from test_cli import before_step, metrics, outcome, saved_step, train
-from test_cli import in_a_folder_with_a_text as in_a_folder_with_a_text
 from test_conversations import tune
 from test_conversations import with_a_model_and_conversations as with_a_model_and_conversations
+
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_a_text")
 
 PLAIN = "--dropout 0 --accumulate 2 --lr 0.02 --precision float32"
 

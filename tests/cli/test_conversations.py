@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from chat_models import chat_model, turns
 from test_cli import before_step, metrics, outcome, refusal
-from test_cli import in_a_folder_with_a_text as in_a_folder_with_a_text
 
 import miniflow as flow
 from miniflow.cli import main

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import itertools
 import lzma
+import os
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def test_the_token_type_fits_the_vocabulary(tmp_path, characters, dtype):
 def test_tokenising_in_pieces_equals_tokenising_whole(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     text = sample_text().replace("dog ", "dog  ").replace("ran.\n", "ran.\n\n ")
-    _, tokenizer, tokens = corpus_of(tmp_path, text, "bpe")
+    tokenizer, tokens = corpus_of(tmp_path, text, "bpe")[1:]  # the corpus would keep its file open
     assert tokens == tokenizer.encode(text) and tokenizer.decode(tokens) == text
     engine = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"])
     engine.normalizer = tokenizers.normalizers.Prepend("the ")  # as Llama 2 marks a text's start
@@ -123,6 +124,7 @@ def test_batches_stay_in_their_split_and_validation_sees_each_token_once(tmp_pat
     assert [count for _, _, count in batches] == counted.sum((1, 2)).tolist()
 
 
+@pytest.mark.skipif(os.name == "nt", reason="on Windows, making links is a privilege")
 def test_links_lead_into_folders_and_a_circle_ends(tmp_path):
     for name in ("texts/a.txt", "texts/c.txt", "elsewhere/b.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
