@@ -10,6 +10,7 @@ import miniflow as flow
 COMMANDS = {
     "training": ["-m", "benchmarks.training"],
     "overheads": ["-m", "benchmarks.overheads"],
+    "shapes": ["-m", "benchmarks.shapes"],
     "ops": ["benchmarks/ops.py"],
     "masks": ["benchmarks/masks.py"],
     "decoding": ["-m", "benchmarks.decoding"],

@@ -1,8 +1,9 @@
-"""One contender on one workload, in a process of its own that times a round whenever it is asked.
+"""Times the training step of one contender (a framework and a mode) on one workload.
 
     python -m benchmarks.contender WORKLOAD CONTENDER DEVICE
 
-It prints a line of JSON when it is ready, and another for each line of input.
+benchmarks/training.py starts one such process for each contender. The process prints a line of
+JSON when it is ready. For each line of input, it then times a round of steps and prints the time.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ Step = Callable[[], Any]
 
 
 def takes_part(contender: str, workload: str) -> bool:
-    """The other architectures are written in the plain way only."""
+    """Whether the contender can run the workload. Only GPT has fused and checkpointed variants."""
     return architecture(workload) is gpt or contender.split("-")[1] not in GPT_OPTIONS
 
 
@@ -121,7 +122,7 @@ def serve(workload: str, contender: str, device: str) -> None:
     print(json.dumps(report), flush=True)
     count = 10 if device == "cuda" else 2
     for _ in sys.stdin:
-        step().item()  # the others have had the caches and the clocks since the last round
+        step().item()  # warm up, since other contenders have run since the last round
         start = time.perf_counter()
         for _ in range(count):
             loss = step()

@@ -5,7 +5,7 @@
 On a GPU the peer is compiled PyTorch in a CUDA graph, in bfloat16. On the CPU it is llama.cpp, at
 32, 16 and 8 bits; `pip install gguf llama-cpp-python` compiles it for the processor. The models
 have the sizes of the checkpoints that they are named after, and random weights. Our time is that of
-a whole call of `generate`, the prompt included. The two take turns, and the median counts.
+a whole call of `generate`, the prompt included. The two alternate, and medians are shown.
 """
 
 import argparse
@@ -25,7 +25,7 @@ MODELS = {
     "smollm2-135m": (49152, 30, 576, 1536, 9, 3),
     "llama-1b": (128256, 16, 2048, 8192, 32, 8),
 }
-LENGTHS = {"cpu": (1, 64), "cuda": (16, 256)}  # of the prompt, and of what follows it
+LENGTHS = {"cpu": (1, 64), "cuda": (16, 256)}  # tokens in the prompt, and tokens to generate
 PRECISIONS = {"cpu": ("float32", "bfloat16", "int8"), "cuda": ("bfloat16",)}
 
 
@@ -56,7 +56,7 @@ def peer(name: str, device: str, precision: str, folder: Path) -> Callable[[], o
 
 
 def contenders(name: str, device: str, precision: str, folder: Path) -> dict[str, Any]:
-    """Each is ready: what it compiles at its first calls, it has compiled."""
+    """A decoding function for miniflow and one for the peer, both warmed up and compiled."""
     (prompt, tokens), model = LENGTHS[device], our_model(name, device, precision, folder)
 
     def generate() -> object:
@@ -69,7 +69,7 @@ def contenders(name: str, device: str, precision: str, folder: Path) -> dict[str
 
 
 def rates(both: dict[str, Any], device: str, rounds: int) -> dict[str, float]:
-    """Tokens a second."""
+    """The median speed of each contender, in tokens a second."""
     times = [{key: seconds(work) for key, work in both.items()} for _ in range(rounds)]
     return {
         key: LENGTHS[device][1] / statistics.median(each[key] for each in times) for key in both

@@ -36,7 +36,7 @@ CHECKED_STEPS = 4
 
 
 def serve(name: str, contender: str, device: str) -> None:
-    """Prints a line of JSON when it is ready, and a round's time for each line of input."""
+    """Run one contender: print a line of JSON when ready, then time a round per line of input."""
     if contender.startswith("miniflow"):
         flow.mock_torch.enable()
     import torch
@@ -71,7 +71,7 @@ def serve(name: str, contender: str, device: str) -> None:
     print(json.dumps({"first_s": first, "losses": losses}), flush=True)
     count = 10 if device == "cuda" else 2
     for _ in sys.stdin:
-        step().item()  # the others have had the caches since the last round
+        step().item()  # warm up, since other contenders have run since the last round
         start = time.perf_counter()
         for _ in range(count):
             loss = step()

@@ -4,9 +4,9 @@
 
 The model has the sizes of SmolLM2-135M, and random weights. miniflow runs the update of `miniflow
 train --chat --lora`. Every contender gets the same conversations in each update, and starts from
-the same adapter. The tokens are those of the conversations: padding never counts, and the system
-message counts for each conversation, though miniflow runs it once a pass. The ratio is against the
-quickest peer, and a row fails if the losses do not agree.
+the same adapter. Speeds count the tokens of the conversations, without padding. The system message
+counts once for each conversation, although miniflow computes it only once in a forward pass. The
+ratio is against the quickest peer, and a row fails if the losses do not agree.
 """
 
 import argparse
@@ -34,7 +34,7 @@ SIZES = {"vocab_size": 49152, "context": 8192, "layers": 30, "width": 576, "hidd
 SIZES |= {"heads": 9, "kv_heads": 3, "rope_base": 1e5}
 # SmolLM2's template starts every conversation with the same system message and "user".
 TEMPLATE_START = 24
-# The shortest and longest prompt and reply, in tokens, with the template's.
+# The range of lengths of the prompts and of the replies, in tokens, including the template's.
 WORKLOADS = {"facts": ((37, 50), (8, 25)), "dialogues": ((40, 200), (30, 300))}
 PEERS = {
     "padded": "each batch is padded to its longest conversation, as in transformers' Trainer",
@@ -60,7 +60,7 @@ def our_step(model: Any, corpus: PackedCorpus, size: int, device: str) -> Step:
     precision = "bfloat16" if device == "cuda" else "float32"
     recipe = Recipe(chat=["random"], steps=1, batch_size=size, lr=RATE, precision=precision)
     flow.use_deterministic_algorithms(True)
-    update, _ = make_steps(model, make_optimizer(model, recipe), recipe, is_shared=False)
+    update, _ = make_steps(model, make_optimizer(model, recipe), None, recipe, is_shared=False)
     batches = corpus.batches(size, 0, 0, device)
     return lambda: update(*next(batches))
 
@@ -130,7 +130,7 @@ def measure(workload: str, args: argparse.Namespace) -> dict[str, Any]:
     count = args.steps or (24 if args.device == "cuda" else 3)
     updates = corpus.updates(args.batch_size, 0, 0)
     rounds = []
-    for _ in range(1 + args.rounds):  # the first one holds the compiling, and is shown apart
+    for _ in range(1 + args.rounds):  # the first round includes compiling, and is shown separately
         tokens = sum(row.shape.length for (row,) in itertools.islice(updates, count))
         seconds, losses = zip(*(timed(step, count) for step in steps.values()))
         if not max(losses) - min(losses) < LOSS_TOLERANCE[args.device]:

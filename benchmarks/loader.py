@@ -1,4 +1,4 @@
-"""Speed stats: an epoch of JPEG files through miniflow's DataLoader and through PyTorch's.
+"""Times an epoch of JPEG files through miniflow's DataLoader and through PyTorch's.
 
     python -m benchmarks.loader [--workers 1 4 8] [--images 512] [--rounds 5] [--json FILE]
 
@@ -28,7 +28,7 @@ DEVIATION = np.float32([0.229, 0.224, 0.225])[:, None, None]
 
 
 def write_images(folder: Path, count: int) -> list[Path]:
-    """Blurs with some grain, which compress about as well as photographs."""
+    """Write JPEG files of blurs with some grain, which compress about as well as photographs."""
     rng = np.random.default_rng(0)
     paths = [folder / f"{number}.jpg" for number in range(count)]
     for path in paths:
@@ -59,7 +59,7 @@ class Images:
 
 
 def epoch(fw: Any, paths: list[Path], workers: int) -> tuple[float, float]:
-    """Its seconds, and a sum that reads from every page of every batch."""
+    """The seconds that an epoch takes, and a checksum that reads every page of every batch."""
     loader = fw.utils.data.DataLoader(Images(paths, fw.from_numpy), BATCH, num_workers=workers)
     start, total = time.perf_counter(), 0.0
     for images, labels in loader:

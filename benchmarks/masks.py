@@ -33,7 +33,7 @@ def window(fw: Any, case: Case) -> Rule:
 
 
 def documents(fw: Any, case: Case) -> Rule:
-    """Each sequence is cut at places of its own."""
+    """A causal mask within documents. Each sequence is cut into documents at random places."""
     batch, _, length, _ = case.size
     cuts = np.random.default_rng(0).integers(1, length, (batch, DOCUMENTS - 1, 1))
     owner = fw.tensor((np.arange(length) >= cuts).sum(1)).to(case.device)
@@ -90,7 +90,7 @@ def race(name: str, device: str) -> dict[str, float]:
     import torch
 
     class Single(Case):
-        copies = 1  # one set of tensors outgrows the cache
+        copies = 1  # one set of tensors is already larger than the cache
 
     case = Single("attention", SIZES[device], device, "bfloat16" if device == "cuda" else "float32")
     ours = with_mask(flow, case, MASKS[name](flow, case))

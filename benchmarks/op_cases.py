@@ -8,12 +8,12 @@ Shape = tuple[int, ...]
 
 
 class Op(NamedTuple):
-    # function(framework, *operands). PyTorch has no fused form of some, and so runs `plain`.
+    # Called as function(framework, *operands). Where PyTorch has no fused op, it runs `plain`.
     function: Callable[..., Any]
     operands: Callable[[Shape], list[Shape]]
-    # The fewest times that a tensor of the size must cross memory, forward and backward.
+    # The minimum memory traffic of (forward, backward), in tensors of the case's size.
     passes: tuple[int, int] | None
-    sizes: dict[str, list[Shape]]  # by device: a large one, then those of the workloads
+    sizes: dict[str, list[Shape]]  # by device: a large size, then the sizes in the workloads
     plain: Callable[..., Any] | None = None
     varying: slice = slice(None)  # the operands whose gradients are taken
 
@@ -119,6 +119,9 @@ OPS = {
 
 
 def attention_flops(size: Shape) -> tuple[float, float]:
-    """For [B, H, M, K]: two products forward and five backward, of which the mask keeps half."""
+    """The FLOPs of causal attention, (forward, backward), for [batch, heads, length, head size].
+
+    Forward has two matrix products and backward has five. The causal mask skips half of each.
+    """
     product = math.prod(size) * size[2]
     return 2 * product, 5 * product

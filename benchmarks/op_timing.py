@@ -1,7 +1,8 @@
 """Times one op, forward and backward, in miniflow or in PyTorch.
 
-On the CPU the eager calls are timed as they are. On a GPU the host would hide the kernels, so each
-direction is captured as a CUDA graph, over enough sets of tensors to outgrow the L2 cache.
+On the CPU the eager calls are timed directly. On a GPU the launch overhead would hide the kernels'
+time, so each direction is captured as a CUDA graph. The graph runs the op on enough sets of tensors
+to exceed the L2 cache.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from op_cases import OPS, Shape
 
-ROTATED_BYTES = 200e6  # of one operand's copies: four times an H100's L2 cache
+ROTATED_BYTES = 200e6  # the total size of one operand's copies: four times an H100's L2 cache
 SAMPLE_SECONDS = 0.004
 SAMPLES = 7
 
@@ -67,7 +68,7 @@ def capture_torch(work: Work) -> Work:
 
 
 def capture_miniflow(work: Work) -> Work:
-    """The ops' own launches. An nn.Graph would add copies of its inputs and outputs."""
+    """Capture just the ops' launches. An nn.Graph would add copies of its inputs and outputs."""
     import miniflow as flow
     from miniflow.core.call import make_plan
     from miniflow.core.modes import switched

@@ -2,9 +2,9 @@
 
     python benchmarks/ops.py --device cuda --ops rotary bias_add --peers compile --json out.json
 
-The peers need PyTorch. "copy" is the time in which a copy of a tensor of that size would move the
-bytes that the op must move. Attention has two more on a GPU: "flash2", PyTorch's FlashAttention-2,
-and "deterministic", miniflow under `use_deterministic_algorithms`.
+The peers need PyTorch. "copy" is the time to move the bytes that the op must move, at the speed of
+a plain copy of a tensor of that size. On a GPU, attention has two more peers: "flash2" is PyTorch's
+FlashAttention-2, and "deterministic" is miniflow under `use_deterministic_algorithms`.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def peers_of(case: Case, chosen: list[str]) -> list[str]:
 
 
 def measure(cases: list[Case], peers: list[str], rounds: int) -> Iterator[dict[str, Any]]:
-    """PyTorch lives in other processes, which compile side by side and are then timed in turn."""
+    """Time every case. PyTorch runs in worker processes, which compile at once but time in turn."""
     count = min(len(cases), os.cpu_count() or 1) if "compile" in peers else 1
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:

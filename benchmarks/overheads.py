@@ -1,4 +1,4 @@
-"""What is not kernels: a tiny op, the import, the first step, and how compiling grows.
+"""Times overheads: a tiny op, a formula, the import, the first step, and compiling 4 and 40 layers.
 
 python -m benchmarks.overheads [--device cuda]
 """
@@ -28,6 +28,24 @@ def tiny_op() -> None:
     compare("a + b on 16 elements, with gradients", 1e6 * best[flow], 1e6 * best[torch], "us")
 
 
+def user_formula(device: str) -> None:
+    """A logit cap, forward plus backward, as an `extension.formula` and as plain eager code."""
+
+    def plain(x: flow.Tensor, cap: float) -> flow.Tensor:
+        return cap * flow.tanh(x / cap)
+
+    x, dy = flow.randn(2, 2048, 4096, device=device)
+    x = x.detach().requires_grad_()
+    best = dict.fromkeys((flow.extension.formula(plain), plain), 99.0)
+    for _ in range(20):
+        for function in best:
+            start = time.perf_counter()
+            flow.autograd.grad(function(x, 30.0), x, dy)[0][0, 0].item()
+            best[function] = min(best[function], time.perf_counter() - start)
+    fused, unfused = (1e3 * seconds for seconds in best.values())
+    print(f"logit cap: formula {fused:.3g} ms, plain {unfused:.3g} ms, ratio {unfused / fused:.2f}")
+
+
 def import_time() -> None:
     script = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
     best = {"miniflow": 99.0, "torch": 99.0}
@@ -55,7 +73,11 @@ def first_step(device: str) -> None:
 
 
 def compile_growth() -> None:
-    """Each sample covers 40 layers: a shorter one would more often miss the machine's noise."""
+    """Compare the time to compile 4 layers and 40 layers.
+
+    Every sample compiles 40 layers in all. A shorter sample would more often escape the machine's
+    noise, which would bias the comparison of best times.
+    """
     best = {4: 99.0, 40: 99.0}
     for _ in range(5):
         for layers in best:
@@ -63,7 +85,7 @@ def compile_growth() -> None:
             models = [set_up(flow, sizes, "cpu", "graph") for _ in range(40 // layers)]
             start = time.perf_counter()
             for model, batch in models:
-                make_step(flow, "graph", model, batch)[0]()
+                make_step(flow, sizes, "graph", model, batch)[0]()
             best[layers] = min(best[layers], (time.perf_counter() - start) / len(models))
     times = f"{best[4]:.3f} s and {best[40]:.3f} s"
     print(f"tracing and compiling 4 and 40 layers: {times}, {best[40] / best[4]:.1f} times as long")
@@ -74,6 +96,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if flow.cuda.is_available() else "cpu")
     device = parser.parse_args().device
     first_step(device)
+    user_formula(device)
     if device == "cpu":
         compile_growth()
         import_time()

@@ -1,4 +1,4 @@
-"""Speed stats: a training step on two CPU ranks, against PyTorch's DDP on gloo.
+"""Times a training step on two CPU ranks, against PyTorch's DDP on gloo.
 
     python -m benchmarks.ranks [--workloads ...] [--contenders ...] [--seconds 10] [--json FILE]
 
@@ -33,7 +33,7 @@ LOCAL_ONLY |= dict.fromkeys(("FI_TCP_IFACE", "GLOO_SOCKET_IFNAME"), LOOPBACK)
 
 
 def serve(workload: str, contender: str, folder: str) -> None:
-    """One rank. It times a round for each line in its pipe, where it can wait without spinning."""
+    """Run one rank. It times a round for each line in its pipe, where it waits without spinning."""
     package, mode = contender.split("-")
     fw, rank = importlib.import_module(package), int(os.environ["PMI_RANK"])
     model, batch = set_up(fw, workload, "cpu", mode)
@@ -45,7 +45,7 @@ def serve(workload: str, contender: str, folder: str) -> None:
     else:
         fw.distributed.init_process_group()
         model = fw.nn.parallel.DistributedDataParallel(model)
-    step, _ = make_step(fw, mode, model, batch)
+    step, _ = make_step(fw, workload, mode, model, batch)
 
     def report(figures: Any) -> None:
         if rank == 0:
@@ -54,7 +54,7 @@ def serve(workload: str, contender: str, folder: str) -> None:
     report([step().item() for _ in range(3)])
     with open(f"{folder}/{rank}") as requests:
         for _ in requests:
-            step()  # the others have had the caches since the last round
+            step()  # warm up, since other contenders have run since the last round
             start = time.perf_counter()
             for _ in range(2):
                 step()

@@ -1,4 +1,4 @@
-"""Speed stats: one training step of each workload, in miniflow and in PyTorch.
+"""Times one training step of each workload, in miniflow and in PyTorch.
 
     python -m benchmarks.training [--device cuda] [--workloads ...] [--contenders ...] [--json FILE]
 
@@ -67,15 +67,19 @@ def gemm_peak(device: str) -> float:
 
 
 def floor_ms(workload: str, device: str, peak: float) -> float:
-    """A GPU's float32 convolutions use TF32, which its tensor cores do at half bfloat16's rate."""
+    """The least time for a step: its matrix products alone, at the measured peak rate.
+
+    On a GPU, float32 convolutions use TF32, which the tensor cores run at half the rate of
+    bfloat16.
+    """
     share = 0.5 if device == "cuda" and is_resnet(workload) else 1
     return 1e3 * matmul_flops(workload) / (share * peak)
 
 
 def steady_steps(workload: str, device: str) -> int:
-    """The step whose loss is compared, besides the first.
+    """The number of the later step whose loss is compared, in addition to the first step's.
 
-    The image models soon blow rounding errors up: after ten steps of the ViT in bfloat16, PyTorch's
+    The image models amplify rounding errors: after ten steps of the ViT in bfloat16, PyTorch's
     own modes differ by 0.06.
     """
     if architecture(workload) is vit and device == "cuda":

@@ -1,4 +1,4 @@
-"""The workloads of the speed stats: an architecture, its sizes and a batch."""
+"""The workloads of the training benchmarks: an architecture, its sizes and a batch."""
 
 from types import ModuleType
 from typing import Any
@@ -26,7 +26,7 @@ TRANSFORMERS = {  # layers, heads, width, context, batch, vocab, hidden size (0:
     "rope-odd": (3, 5, 240, 150, 9, 1009, 650),
 }
 ARCHITECTURES = {"modern": modern, "encoder": encoder, "vit": vit, "parallel": parallel}
-RESNET = "resnet50-b"  # and then the batch size
+RESNET = "resnet50-b"  # followed by the batch size
 
 
 def architecture(workload: str) -> ModuleType:
@@ -39,19 +39,19 @@ def is_resnet(workload: str) -> bool:
 
 
 def sizes(workload: str) -> tuple[int, ...]:
-    """A name from the table, or seven comma-separated sizes in its order, as in "vit=4,4,..."."""
+    """The sizes of a workload: a name from the table, or seven numbers, as in "vit=4,4,..."."""
     return TRANSFORMERS.get(workload) or tuple(map(int, workload.split("=")[-1].split(",")))
 
 
 def make_model(fw: Any, workload: str, **options: bool) -> Any:
-    """The options are those of `gpt.build`."""
+    """Build a workload's model in the framework `fw`. The options are those of `gpt.build`."""
     if is_resnet(workload):
         return resnet.build(fw)
     return architecture(workload).build(fw, sizes(workload), **options)
 
 
 def make_batch(workload: str, rng: np.random.Generator) -> list[np.ndarray]:
-    """Inputs and targets."""
+    """Random inputs and targets for a workload."""
     if is_resnet(workload):
         batch, side, classes = int(workload.removeprefix(RESNET)), resnet.IMAGE_SIZE, resnet.CLASSES
     else:
@@ -64,7 +64,7 @@ def make_batch(workload: str, rng: np.random.Generator) -> list[np.ndarray]:
 
 
 def matmul_flops(workload: str) -> int:
-    """Of one training step: forward, and twice as many again backward."""
+    """The FLOPs of the matrix products in one training step. Backward has twice the forward's."""
     if is_resnet(workload):
         return int(workload.removeprefix(RESNET)) * resnet.flops()
     return 6 * architecture(workload).multiplications(sizes(workload))

@@ -1,1 +1,1 @@
-"""One source for each architecture, which serves every framework `fw`."""
+"""The benchmark models. Each is written once, for a framework `fw`: miniflow or PyTorch."""

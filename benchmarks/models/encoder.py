@@ -1,10 +1,10 @@
-"""BERT's shape from the stock layers: norms after the residual, and rows padded to one length."""
+"""A BERT-style encoder built from the stock layers, with post-norm blocks and padded rows."""
 
 from typing import Any
 
 
 def multiplications(sizes: tuple[int, ...]) -> int:
-    """With attention over the padding too."""
+    """The multiplications in one forward pass, including attention over the padding."""
     layers, _, width, context, batch, vocab, hidden = sizes
     layer = width * (4 * width + 2 * hidden + 2 * context)
     return batch * context * (layers * layer + width * vocab)

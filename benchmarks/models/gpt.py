@@ -1,4 +1,4 @@
-"""GPT-2, or with a hidden size the same with rotary embeddings and a gated MLP."""
+"""GPT-2. Given a hidden size, the model has rotary embeddings and a gated MLP instead."""
 
 from typing import Any
 

@@ -43,7 +43,7 @@ def _write(path: Path, sizes: tuple[int, ...], precision: str) -> None:
 def decoder(
     folder: Path, sizes: tuple[int, ...], precision: str, tokens: int, threads: int
 ) -> Callable[[], object]:
-    """A function that runs `tokens` steps. It is spared the choice of each token."""
+    """A function that runs `tokens` decoding steps. It does no sampling, which favours the peer."""
     _write(path := folder / f"{precision}.gguf", sizes, precision)
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())

@@ -11,8 +11,9 @@ CAPACITY = 512
 
 
 def greedy_decoder(sizes: tuple[int, ...], prompt: int, tokens: int) -> Callable[[], object]:
-    """A function that makes `tokens` tokens in bfloat16. It is spared the prompt's own work."""
-    torch._inductor.config.coordinate_descent_tuning = True  # its matrix-vector kernels
+    """A function that generates `tokens` tokens in bfloat16, without processing the prompt."""
+    # This setting enables the compiler's matrix-vector kernels.
+    torch._inductor.config.coordinate_descent_tuning = True
     vocab, layers, width, hidden, heads, kv = sizes
     head = width // heads
 

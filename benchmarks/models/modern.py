@@ -1,4 +1,4 @@
-"""RMS norms without weights, grouped queries, QK-norm, squared ReLU and capped logits."""
+"""A decoder with weightless RMS norms, grouped queries, QK-norm, squared ReLU and a logit cap."""
 
 from typing import Any
 

@@ -1,5 +1,7 @@
-"""Attention beside a SwiGLU, with a norm before and after each. Rotary turns half of each head,
-and the loss has a z-loss."""
+"""A decoder whose blocks run attention and a SwiGLU in parallel, with norms before and after.
+
+The rotary embedding rotates half of each head, and the loss includes a z-loss.
+"""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ def _bottlenecks() -> Iterator[tuple[int, int, int]]:
 
 
 def flops() -> int:
-    """Of a training step on one image, which itself gets no gradient."""
+    """The FLOPs of a training step on one image. The image itself needs no gradient."""
     stem = 3 * 7 * 7 * 64 * (IMAGE_SIZE // 2) ** 2
     side, products = IMAGE_SIZE // 4, 2048 * CLASSES
     for inputs, width, stride in _bottlenecks():

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def rotary_angles(context: int, size: int) -> np.ndarray:
-    """[position, pair]"""
+    """The angle for each position and each pair of channels, shaped [position, pair]."""
     return np.outer(np.arange(context), 1e4 ** (-np.arange(0, size, 2) / size))
 
 

@@ -1,6 +1,7 @@
 """A vision transformer with a class token, layer scale and smoothed labels.
 
-Its context counts the patches of a square image, and its vocabulary the classes.
+In its sizes, the context is the number of patches in a square image, and the vocabulary is the
+number of classes.
 """
 
 import math
