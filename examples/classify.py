@@ -16,7 +16,7 @@ PAD, DIGITS, LONGEST = 0, range(1, 5), 12
 
 
 def make_examples(count, rng):
-    """Half of them end as they begin."""
+    """Pairs of a sequence and its label. Half of the sequences end with their first digit."""
     examples = []
     for i in range(count):
         first, *middle = rng.choices(DIGITS, k=rng.randint(1, LONGEST - 1))

@@ -71,7 +71,7 @@ class GPT(nn.Module):
 
 
 def load_text():
-    """The reference manual that ships with Python: its alphabet, and the text as ids."""
+    """Return the alphabet of the reference manual that ships with Python, and its text as ids."""
     text = "".join(pydoc_data.topics.topics.values())
     alphabet = sorted(set(text))
     ids = {character: i for i, character in enumerate(alphabet)}

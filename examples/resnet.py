@@ -1,9 +1,10 @@
-"""ResNet-50 with pretrained weights names the ImageNet classes that photos most likely show.
+"""Classifies photos with a pretrained ResNet-50, and prints their likeliest ImageNet classes.
 
     python examples/resnet.py photo.jpg
 
-It needs the hub extra and Pillow. The weights are those of timm/resnet50.a1_in1k, whose names the
-modules below follow. They are downloaded once, unless --weights names a folder that holds them.
+It needs the hub extra and Pillow. The weights come from timm/resnet50.a1_in1k, so the modules below
+have that checkpoint's names. The weights are downloaded once, unless --weights names a folder that
+holds them.
 """
 
 import argparse
@@ -62,7 +63,7 @@ class ResNet50(nn.Module):
 
 
 def weights_file(source=PRETRAINED):
-    """In a folder, or else from the Hugging Face hub or its cache."""
+    """The path of the weights. `source` is a folder, or a name on the Hugging Face hub."""
     if Path(source).is_dir():
         return Path(source, "model.safetensors")
     from huggingface_hub import hf_hub_download
@@ -71,7 +72,7 @@ def weights_file(source=PRETRAINED):
 
 
 def read_image(path, size):
-    """The middle square of a picture, as (3, size, size)."""
+    """Crop a picture to its central square and normalize it. The shape is (3, size, size)."""
     from PIL import Image
 
     with Image.open(path) as image:

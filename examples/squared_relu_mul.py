@@ -59,7 +59,7 @@ class SquaredReluMul(extension.FusedOp):
 
 
 class SquaredReluMulGrad(extension.FusedOp):
-    """Both gradients from one kernel."""
+    """The gradients of x and of the multiplier, from one kernel."""
 
     def infer(self, dy, x, multiplier):
         return x.new(), x.new()
@@ -84,7 +84,7 @@ def squared_relu_times(result: extension.Traced) -> flow.Tensor | None:
 
 
 class Mlp(nn.Module):
-    """Plain model code, in which a graph finds the op."""
+    """A model in plain ops. In a graph, the pattern above replaces them with the fused op."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -17,10 +17,10 @@ CLASSES, RADIUS, PATCH = 4, 3, 4
 
 
 def make_pictures(count, size, rng):
-    """(count, 1, size, size), and each one's class."""
+    """Return pictures of shape (count, 1, size, size), and the class of each picture."""
     labels = rng.integers(CLASSES, size=count)
     centres = rng.integers(RADIUS, size - RADIUS, (2, count, 1, 1))
-    dy, dx = abs(np.indices((size, size))[:, None] - centres)  # each pixel's way to the centre
+    dy, dx = abs(np.indices((size, size))[:, None] - centres)  # distances from the shape's centre
     near, far = np.minimum(dy, dx), np.maximum(dy, dx)
     shapes = np.stack([far < RADIUS, far == RADIUS, near == 0, near == far]) & (far <= RADIUS)
     pictures = shapes[labels, np.arange(count)] + rng.normal(0, 0.1, (count, size, size))

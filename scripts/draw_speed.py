@@ -3,42 +3,66 @@
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-MODES = {
-    "Lazy ratio": ("lazy, against PyTorch's quickest mode", "#2b6cb0"),
-    "Eager ratio": ("eager, against PyTorch eager (CPU: its quicker mode)", "#dd8a3c"),
+# Each panel's title, and the heading and column of its ratios. Every column compares lazy mode with
+# PyTorch's quickest mode on that machine, so that all bars have the same baseline.
+PANELS = {
+    "gpu": ("GPU: H100", "GPU", "Lazy ratio"),
+    "cpu": ("CPU: two EPYC cores with AVX-512", "CPU", "Lazy ratio"),
+    "old": ("CPU: first-generation EPYC", "Other architectures", "EPYC ratio"),
 }
+TITLE = "A training step in miniflow's lazy mode, against PyTorch's quickest mode"
+CAPTION = (
+    "Each bar is PyTorch's time divided by miniflow's, so longer is quicker. "
+    "Sizes are layers x width.\n"
+    "On the GPU, PyTorch runs torch.compile in a CUDA graph; on a CPU, the quicker of eager and "
+    "torch.compile."
+)
+INK, BLUE = "#1f2328", "#6aa6e0"
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 10, "text.color": INK}
 
 
-def table_under(heading: str) -> list[dict[str, str]]:
-    section = (DOCS / "performance.md").read_text().split(f"### {heading}\n")[1]
+def table_under(heading: str) -> dict[str, dict[str, str]]:
+    """The rows of the first table after this heading, by workload."""
+    section = (DOCS / "performance.md").read_text("utf-8").split(f"# {heading}\n\n")[1]
     table = next(block for block in section.split("\n\n") if block.startswith("|"))
     names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
-    return [dict(zip(names, row)) for row in rows]
+    return {row[1]: dict(zip(names, row)) for row in rows}
 
 
-def main() -> None:
-    tables = {device: table_under(device) for device in ("GPU", "CPU")}
-    figure = Figure((7, 6.5), layout="constrained")
-    panels = figure.subplots(2, sharex=True, height_ratios=[len(t) for t in tables.values()])
-    for panel, (device, rows) in zip(panels, tables.items()):
-        for side, (column, (label, colour)) in zip((-0.2, 0.2), MODES.items()):
-            ratios = [float(row[column]) for row in rows]
-            places = [i + side for i in range(len(rows))]
-            bars = panel.barh(places, ratios, 0.38, color=colour, label=label)
-            panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        panel.set_yticks(range(len(rows)), [row["Workload"] for row in rows])
-        panel.set_ylim(len(rows) - 0.5, -0.5)
-        panel.set_title(device, loc="left")
-        panel.axvline(1, color="black", linewidth=1)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("PyTorch's time for a training step, over miniflow's")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper left", frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+def label(workload: str) -> str:
+    if sizes := table_under("The workloads").get(workload):
+        return f"{sizes['Model']}, {sizes['Layers']} x {sizes['Width']}"
+    return workload.replace("resnet50-b", "ResNet-50, batch ")
+
+
+def draw_panel(axes: Axes, title: str, heading: str, column: str) -> None:
+    rows = table_under(heading)
+    ratios = [float(row[column]) for row in rows.values()]
+    bars = axes.barh(range(len(rows)), ratios, 0.7, color=BLUE, tick_label=[*map(label, rows)])
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    axes.axvline(1, color=INK, linewidth=1, linestyle="--")
+    axes.set(xlim=(0, 2.05), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xticks([0, 1], ["0", "PyTorch = 1"])
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def draw() -> Figure:
+    # An opaque background keeps the chart readable on a dark page too.
+    figure = Figure((9.5, 4.2), layout="constrained", facecolor="white")
+    for name, axes in figure.subplot_mosaic([["gpu", "cpu"], ["gpu", "old"]]).items():
+        draw_panel(axes, *PANELS[name])
+    figure.get_layout_engine().set(w_pad=0.15, h_pad=0.08)
+    figure.suptitle(TITLE, fontsize=13, fontweight="bold")
+    figure.supxlabel(CAPTION, fontsize=9)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    with matplotlib.rc_context(STYLE):
+        draw().savefig(DOCS / "speed.svg", metadata={"Date": None})

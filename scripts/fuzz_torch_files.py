@@ -2,8 +2,9 @@
 
     python scripts/fuzz_torch_files.py CORPUS_FOLDER -max_total_time=300
 
-An input that starts as a zip archive does is the file. Any other is the pickle in a sound archive.
-Anything but a result that can be read or an ArgumentError is a finding.
+An input that starts with the zip signature is loaded as the whole file. Any other input is used as
+the pickle inside a valid archive. Loading must either give a readable result or raise
+ArgumentError, and any other outcome is a bug.
 """
 
 import io

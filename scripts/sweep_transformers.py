@@ -103,7 +103,7 @@ def record(name: str, folder: Path) -> str:
                 assert HEADS[name].from_config(config).num_parameters() < MOST_PARAMETERS, "large"
             torch.manual_seed(0)
             model = HEADS[name].from_config(config).float()
-            for x in model.parameters():  # a router of zeros would leave all to how ties break
+            for x in model.parameters():  # with a router of zeros, ties would pick the experts
                 x.data += 0.02 * torch.randn_like(x)
             model.save_pretrained(folder)
             found = results(HEADS[name].from_pretrained(folder))
@@ -139,7 +139,7 @@ def main(command: str, root: str, *chosen: str) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    transformers.LlamaForCausalLM  # noqa: B018  (imports what all share, once and before forking)
+    transformers.LlamaForCausalLM  # noqa: B018  (imports the shared modules once, before forking)
     action = {"record": record, "compare": compare}[command]
     names = chosen or sorted(HEADS)
     if command == "compare":

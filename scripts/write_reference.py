@@ -1,7 +1,7 @@
 """Writes the API reference with pdoc: `python scripts/write_reference.py FOLDER`.
 
-A namespace is public if a public package imports it by name. Much of what these hold is defined in
-the engine, and is shown here under its public name alone.
+A namespace is public if a public package imports it by name. Many public functions and classes are
+defined in the engine's packages, and the reference shows them under their public names only.
 """
 
 from __future__ import annotations
@@ -15,18 +15,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-
-import pdoc.doc
-import pdoc.doc_types
-import pdoc.render
+from typing import TYPE_CHECKING
 
 import miniflow
+from miniflow.core.op import Properties
+
+if TYPE_CHECKING:
+    import pdoc.doc
 
 TELLING_DECORATORS = ("@staticmethod", "@classmethod", "@contextlib.contextmanager")
 
 
 class AsWritten:
-    """An annotation as the source has it. Evaluated, it would name the engine's modules."""
+    """An annotation as it is spelled in the source. Evaluating it would expose engine modules."""
 
     def __init__(self, text: str) -> None:
         self.text = re.sub(r"\b(devices|dtypes|builtins)\.", "", text)
@@ -40,6 +41,7 @@ def unevaluated(annotation: object, *context: object) -> object:
 
 
 def namespaces(module: ModuleType) -> Iterator[ModuleType]:
+    """The module and all the public namespaces below it."""
     yield module
     for node in ast.walk(ast.parse(inspect.getsource(module))):
         if isinstance(node, ast.ImportFrom) and node.module == module.__name__:
@@ -48,7 +50,7 @@ def namespaces(module: ModuleType) -> Iterator[ModuleType]:
 
 
 def public_names(module: ModuleType) -> list[str]:
-    """Without `__all__`, they are what the module defines; if it only gathers, what it gathered."""
+    """The module's `__all__`, or else the names that it defines, or else those that it imports."""
     members = {name: x for name, x in vars(module).items() if not name.startswith("_")}
     homes = {name: getattr(x, "__module__", None) or "" for name, x in members.items()}
     own = [name for name, home in homes.items() if home == module.__name__]
@@ -58,10 +60,12 @@ def public_names(module: ModuleType) -> list[str]:
 
 
 def tidy_class(kind: pdoc.doc.Class, public: set[int]) -> None:
-    """A base class that has no page lends its members, such as Tensor's ops, and not its name."""
+    """Hide private base classes, and list their members (such as Tensor's ops) on the class."""
     ours = [base for base in kind.obj.__mro__[1:] if base.__module__.startswith("miniflow")]
     hidden = list(itertools.takewhile(lambda base: id(base) not in public, ours))
     names = {member.name for member in kind.own_members}.union(*map(vars, hidden))
+    if Properties in hidden:  # only the engine's own ops declare these
+        names -= {*vars(Properties), *Properties.__annotations__} - {"name"}
     if shown := ours[len(hidden) :][:1]:
         names.discard("extra_repr")
     if hidden:
@@ -74,13 +78,16 @@ def tidy(page: pdoc.doc.Module, public: set[int]) -> None:
     for kind in page.classes:
         tidy_class(kind, public)
     for member in [*page.functions, *(m for kind in page.classes for m in kind.own_members)]:
-        if isinstance(member, pdoc.doc.Function):
+        if member.kind == "function":
             member.decorators = [x for x in member.decorators if x in TELLING_DECORATORS]
-            if not member.docstring and hasattr(miniflow.Tensor, plain := member.name[:-1]):
-                member.docstring = f"`{plain}`, in place." * member.name.endswith("_")
 
 
 def write(folder: Path) -> None:
+    # Imported here, so that tests/test_docstrings.py can list the public names without pdoc.
+    import pdoc.doc
+    import pdoc.doc_types
+    import pdoc.render
+
     pdoc.doc.safe_eval_type = pdoc.doc_types.safe_eval_type = unevaluated
     modules = list(namespaces(miniflow))
     for module in modules:
@@ -92,7 +99,7 @@ def write(folder: Path) -> None:
     for name, page in pages.items():
         page.submodules = [pages[other] for other in pages if other.rpartition(".")[0] == name]
         tidy(page, public)
-    miniflow.__all__.append("_C")  # or its underscore would keep it out of the menu
+    miniflow.__all__.append("_C")  # pdoc leaves names with an underscore out of its menu
     for name, page in pages.items():
         path = folder / f"{name.replace('.', '/')}.html"
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ SHADOWED = re.compile(r"(?<![\w.])(bool|int|float|type)\b")
 
 
 def annotation(text: str, function: Any, imports: set[str]) -> str:
-    """An annotation with each name spelled through the module that the function sees it in."""
+    """Qualify each name in an annotation with the module in which `function` is defined."""
 
     def qualify(match: re.Match[str]) -> str:
         name = match[0]

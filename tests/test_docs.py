@@ -6,6 +6,7 @@ Blocks that download a model run in tests/parity/test_docs_with_downloads.py.
 import configparser
 import contextlib
 import functools
+import html
 import io
 import itertools
 import re
@@ -41,6 +42,10 @@ def test_the_python_runs(page, tmp_path):
     if missing := re.search(r"^ImportError: .*pip install.*", done.stderr, re.MULTILINE):
         pytest.skip(missing[0])  # `make test` installs the extras
     assert done.returncode == 0, done.stderr
+    # A `cuda` block is a generated kernel, from the report that the page writes.
+    for block in (block for block in blocks(page) if block.language == "cuda"):
+        report = html.unescape(re.sub("<.*?>", "", (tmp_path / "report.html").read_text("utf-8")))
+        assert [line for line in block.code.splitlines() if line.strip(" .") not in report] == []
 
 
 def test_every_fused_op_has_an_example():
@@ -48,10 +53,15 @@ def test_every_fused_op_has_an_example():
     assert [name for name in _C.__all__ if f".{name}(" not in shown] == []
 
 
+def _caption(block):
+    """A quotation may begin with a comment that names its file."""
+    return f"{'#' if block.language == 'python' else '//'} {block.quoted_file}\n"
+
+
 def stale_quotations(page):
     for block in (block for block in blocks(page) if block.quoted_file):
         source = map(str.strip, (ROOT / block.quoted_file).read_text("utf-8").splitlines())
-        lines = map(str.strip, block.code.splitlines())
+        lines = map(str.strip, block.code.removeprefix(_caption(block)).splitlines())
         yield from (line for line in lines if line not in ("", "...") and line not in source)
 
 

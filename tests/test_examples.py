@@ -1,7 +1,10 @@
 """Each program in examples/, at a small size."""
 
+import re
 import runpy
 from pathlib import Path
+
+import pytest
 
 import miniflow as flow
 from miniflow.lazy.pipeline import PATTERNS
@@ -27,12 +30,21 @@ def test_classify_learns(device):
     assert run("classify", "--epochs 5", device) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:check did not run the CUDA kernel")
 def test_squared_relu_mul_passes_its_check_and_trains(device, monkeypatch):
     monkeypatch.setitem(PATTERNS, "user_patterns", [])
     with flow.profiler.profile() as profile:
         assert run("squared_relu_mul", "", device) < 0.1
     calls = {row.key: row.calls for row in profile.key_averages()}
     assert device == "cpu" or min(calls["squared_relu_mul"], calls["squared_relu_mul_grad"]) > 100
+
+
+def test_the_patterns_have_work_to_do_in_the_report(tmp_path, monkeypatch):
+    pytest.importorskip("pygraphviz")
+    monkeypatch.chdir(tmp_path)
+    run("report", "", "cpu")
+    stages = re.findall(r'href="#stage-\d+">(\w+) <small>', Path("report.html").read_text("utf-8"))
+    assert {"activations", "rotary", "attention", "cross_entropy", "norms"} <= set(stages)
 
 
 def test_vit_learns(device):
