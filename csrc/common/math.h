@@ -105,8 +105,8 @@ MF_INLINE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 MF_INLINE float tanh(float x) {
   const float z = x * x;
   const float series = -1.0f / 3 + z * (2.0f / 15 + z * (-17.0f / 315 + z * (62.0f / 2835)));
-  const float far = copysignf(1 - 2 / (exp(2 * fabsf(x)) + 1), x);
-  return z < 0.09f ? x + x * z * series : far;
+  const float far = 1 - 2 / (exp(2 * fabsf(x)) + 1);
+  return copysignf(z < 0.09f ? x + x * z * series : far, x);
 }
 
 // Away from zero, formula 7.1.26 of Abramowitz and Stegun.

@@ -157,3 +157,9 @@ def test_a_large_product_of_odd_sizes(device, dtype):
     tensors = (flow.tensor(x, device=device).to(getattr(flow, dtype)) for x in (a, b, bias))
     result = flow.nn.functional.linear(*tensors)
     np.testing.assert_array_equal(to_numpy(result), a.astype(float) @ b.T + bias)
+
+
+@pytest.mark.parametrize("name", ["tanh", "erf", "erfinv", "expm1", "log1p", "sin", "sinh", "sqrt"])
+def test_functions_keep_the_sign_of_zero(name):
+    result = getattr(flow, name)(flow.tensor([0.0, -0.0] * 20))
+    assert result.reciprocal().tolist() == [np.inf, -np.inf] * 20
