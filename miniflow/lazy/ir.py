@@ -23,7 +23,7 @@ from miniflow.runtime.storage import Storage
 Op = OpExpr | type[OpExpr]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """The contents of one buffer at one moment."""
 
@@ -87,7 +87,7 @@ class Ref(NamedTuple):
         )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instruction:
     """One op applied to its operands."""
 

@@ -116,9 +116,8 @@ class Options:
     verbosity: int = -1
     on_stage: Callable[[str, Program], None] | None = None  # sees the program after each pass
 
-    def after(self, stage: str, program: Program, first: int = 0) -> None:
-        """Call this after a stage, which must not have changed the instructions before `first`."""
-        program.refresh(first)
+    def after(self, stage: str, program: Program) -> None:
+        """Verify, print or show the program after a stage, as far as the options ask for it."""
         if os.environ.get("MINIFLOW_VERIFY"):
             verify(program, stage)
         if self.verbosity >= 1:
@@ -130,12 +129,15 @@ class Options:
 
 
 def find_patterns(rewriter: Rewriter, options: Options) -> None:
-    options.after("traced", rewriter.tracer.program, rewriter.first)
+    program = rewriter.tracer.program
+    program.refresh(rewriter.first)
+    options.after("traced", program)
     for name, rules in PATTERNS.items():
         if rules and name not in options.disabled:
             for rule in rules:
                 rewriter.apply(rule)
-            options.after(name, rewriter.tracer.program, rewriter.first)
+            program.refresh(rewriter.first)
+            options.after(name, program)
 
 
 def optimize(program: Program, options: Options) -> None:
