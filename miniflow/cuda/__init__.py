@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from miniflow.base import devices
 from miniflow.base.errors import ArgumentError, OutOfMemoryError
 from miniflow.cuda import amp
+from miniflow.cuda.downloads import download_later
 from miniflow.cuda.events import Event
 from miniflow.ops.generator import manual_seed as _manual_seed
 from miniflow.runtime import backend
@@ -18,6 +19,7 @@ __all__ = [
     "amp",
     "current_device",
     "device_count",
+    "download_later",
     "empty_cache",
     "get_device_capability",
     "get_device_name",

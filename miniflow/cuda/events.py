@@ -29,7 +29,9 @@ class Event:
         require(stream is None, "Event.record: miniflow has one stream, so leave out `stream`")
         if thread.modes.tracer:
             raise TracingError("a graph cannot record an Event: record it around the call")
-        backend: Any = self._backend or backend_of(resolve("cuda"))
+        self._record_on(self._backend or backend_of(resolve("cuda")))
+
+    def _record_on(self, backend: Any) -> None:
         from miniflow.runtime.cuda.driver import cu
 
         if self._handle is None:

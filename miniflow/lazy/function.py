@@ -54,6 +54,7 @@ class LazyFunction:
         self._function, self._differentiable = function, differentiable
         self._is_part = False
         self._lock = threading.RLock()
+        self._vouched_for: Executable | None = None  # see `repeat`
         self._warned: set[str] = set()
         self._arguments: weakref.WeakKeyDictionary[Executable, Any] = weakref.WeakKeyDictionary()
         self.forget()
@@ -102,6 +103,26 @@ class LazyFunction:
             self._warn_once(f"{self.name} runs eagerly, because {self.refusal}")
         return result
 
+    def repeat(self, count: int, /, *args: Any) -> list[Any]:
+        """Make the same call `count` times, and list the results.
+
+        No code runs between these calls. So after a replay that leaves Python's state alone, the
+        next call need not look at that state, which in decoding takes half of the host's time.
+        """
+        results = []
+        with self._lock:
+            try:
+                for _ in range(count):
+                    eager_calls, latest = self.eager_calls, self.executables[:1]
+                    results.append(self(*args))
+                    self._vouched_for = None
+                    if latest and (eager_calls, latest) == (self.eager_calls, self.executables[:1]):
+                        ((_, replayed),) = latest
+                        self._vouched_for = None if replayed.compiled.has_effects else replayed
+            finally:
+                self._vouched_for = None
+        return results
+
     def all_parts(self) -> list[LazyFunction]:
         """This function, followed by its parts at any depth."""
         return [self, *(inner for part in self.parts.values() for inner in part.all_parts())]
@@ -128,7 +149,7 @@ class LazyFunction:
         key, changes = key_of(arguments, tensors), []
         for position, (known, executable) in enumerate(self.executables):
             if known == key:
-                if change := executable.compiled.change():
+                if change := executable.compiled.change(executable is self._vouched_for):
                     changes.append(change)
                     continue
                 self.executables.insert(0, self.executables.pop(position))

@@ -54,9 +54,14 @@ class Compiled:
     opaque: list[Opaque]
     single_use: Change | None  # if set, why the trace is valid only for the call that was traced
 
-    def change(self) -> Change | None:
+    @property
+    def has_effects(self) -> bool:
+        """Whether a replay may change Python's state, and not only the contents of tensors."""
+        return bool(self.assignments or self.input_gradients or self.thawed_inputs)
+
+    def change(self, trusts_snapshot: bool) -> Change | None:
         """Check the guards. Return the change that prevents a replay, or None if there is none."""
-        if change := self.snapshot.difference() or self.single_use:
+        if change := (None if trusts_snapshot else self.snapshot.difference()) or self.single_use:
             return change
         for state in self.opaque:
             if state.has_changed():

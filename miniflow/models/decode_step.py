@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 # Launching the kernels for a short prompt takes longer than running them, so such a prompt runs as
 # a graph. It is padded to one of these lengths, to keep the number of traces small.
 _PROMPT_LENGTHS = (16, 64, 256)
+# The host launches so many steps at a time, and so many ahead of the token that it reads, so that a
+# GPU is never idle.
+STEPS_AHEAD = {"cpu": 0, "cuda": 4}
 
 
 class _FunctionGraph(nn.Graph):
@@ -27,6 +30,10 @@ class _FunctionGraph(nn.Graph):
 
     def build(self, *arguments: Any) -> Tensor:
         return self.function(*arguments)
+
+    def repeat(self, count: int, *arguments: Any) -> list[Tensor]:
+        """Like `count` calls, but with less work for the host."""
+        return self._function.repeat(count, *arguments)
 
 
 class DecodeStep:
@@ -71,8 +78,8 @@ class DecodeStep:
             return self._read(nn.functional.pad(ids, (0, padded - time)), lengths, start)
         return self._read.build(ids, lengths, start)
 
-    def draw(self, logits: Tensor, wanted: Sampler) -> Iterator[Tensor]:
-        """Yield next tokens for ever, each as [batch, 1]. The first is sampled from `logits`.
+    def draw(self, logits: Tensor, wanted: Sampler, count: int) -> Iterator[Tensor]:
+        """Yield the next `count` tokens, each as [batch, 1]. The first is sampled from `logits`.
 
         Samplers of the same `kind` share a trace, so a new temperature needs no new trace.
         """
@@ -81,5 +88,6 @@ class DecodeStep:
         sample = self._samplers[wanted.kind]
         sample.take_over(wanted)
         yield self._tokens.copy_(sample(logits)).clone()
-        while True:
-            yield self._decode(sample)
+        burst = max(STEPS_AHEAD[logits.device.type], 1)
+        for made in range(1, count, burst):
+            yield from self._decode.repeat(min(burst, count - made), sample)

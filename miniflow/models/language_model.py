@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import miniflow as flow
 from miniflow import Tensor, nn
 from miniflow.models.configs import DecoderConfig, T5Config
-from miniflow.models.decode_step import DecodeStep
+from miniflow.models.decode_step import STEPS_AHEAD, DecodeStep
 from miniflow.models.eval_mode import in_eval_mode, training_modules
 from miniflow.models.export import export
 from miniflow.models.quantized import check_not_quantized, floats_of
@@ -24,9 +23,6 @@ from miniflow.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Tensor
 _CAPACITY_STEP = 256  # cache sizes are multiples of this, so that similar calls share a cache
-# Reading tokens back waits for the device, so the host launches a burst of steps between reads. The
-# bursts start short, so that a short reply wastes little work, and double up to this length.
-_LONGEST_BURST = {"cpu": 1, "cuda": 32}
 
 
 def check_inputs(name: str, ids: Tensor, mask: Tensor | None = None) -> None:
@@ -44,6 +40,17 @@ def _non_finite_logits(dtype: flow.dtype) -> FloatingPointError:
     if dtype == flow.float16:
         cause = "float16 has probably overflowed, so use bfloat16 or float32"
     return FloatingPointError(f"the model's logits are non-finite (NaN or infinite): {cause}")
+
+
+def _read_behind(columns: Iterable[Tensor], ahead: int) -> Iterator[list[int]]:
+    """Yield the tokens of each [batch, 1] column, once `ahead` more have been launched."""
+    pending: deque[Callable[[], Tensor]] = deque()
+    for column in columns:
+        pending.append(flow.cuda.download_later(column))
+        if len(pending) > ahead:
+            yield [token for (token,) in pending.popleft()().tolist()]
+    for download in pending:
+        yield [token for (token,) in download().tolist()]
 
 
 class LanguageModel(nn.Module):
@@ -172,20 +179,17 @@ class LanguageModel(nn.Module):
 
         The first `cached` tokens of each prompt are already in the step's cache.
         """
-        context, longest = self._context, _LONGEST_BURST[self.head.weight.device.type]
+        context, ahead = self._context, STEPS_AHEAD[self.head.weight.device.type]
         windows = [row[-context:] for row in self._begin(prompts, step.cache if step else None)]
         while count:
             room = min(count, context + 1 - max(map(len, windows))) if step else 1
-            drawn, made = self._draw(prompts, windows, sample, step, cached), 0
-            while made < room:
-                columns = list(itertools.islice(drawn, min(made + 4, longest, room - made)))
-                made += len(columns)
-                for tokens in flow.cat(columns, dim=1).t().tolist():
-                    if NOT_FINITE in tokens:
-                        raise _non_finite_logits(floats_of(self.head).dtype)
-                    yield tokens
-                    for window, token in zip(windows, tokens):
-                        window.append(token)
+            drawn = self._draw(prompts, windows, room, sample, step, cached)
+            for tokens in _read_behind(drawn, ahead):
+                if NOT_FINITE in tokens:
+                    raise _non_finite_logits(floats_of(self.head).dtype)
+                yield tokens
+                for window, token in zip(windows, tokens):
+                    window.append(token)
             count, cached = count - room, 0
             # Dropping a token shifts every position and so invalidates the cache. To make that
             # rare, a full window drops half of its tokens at once.
@@ -196,14 +200,15 @@ class LanguageModel(nn.Module):
         self,
         prompts: list[list[int]],
         windows: list[list[int]],
+        count: int,
         sample: Sampler,
         step: DecodeStep | None,
         cached: int,
     ) -> Iterator[Tensor]:
-        """Run the uncached tokens, and iterate over the new tokens. Without a step there is one."""
+        """Run the uncached tokens, and iterate over `count` new ones. Without a step that is 1."""
         ids, mask = self._pad([window[cached:] for window in windows])
         if step is not None:
-            return step.draw(step.read(ids, mask.sum(1), cached), sample)
+            return step.draw(step.read(ids, mask.sum(1), cached), sample, count)
         last = (flow.arange(len(ids), device=ids.device), mask.sum(1) - 1)
         return iter([sample(self._uncached_logits(prompts, ids)[last])])
 

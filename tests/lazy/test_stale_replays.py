@@ -486,3 +486,27 @@ def test_the_state_of_any_kind_of_callable_is_watched(mode, wrap, make):
     call = mode(wrap(make(scaler)))
     for scaler.scale in (1.0, 1.0, 1.0, 2.0, 2.0, 3.0):
         assert call(flow.ones(1)).item() == scaler.scale
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+@pytest.mark.parametrize("period", [0, 1, 3])
+def test_repeated_calls_are_like_calls_in_turn(period):
+    """The function changes its own state every `period` calls, and the caller between repeats."""
+
+    def run(is_lazy):
+        state, total = {"scale": 1, "calls": 0}, flow.zeros(2)
+
+        def step():
+            if period:
+                state["calls"] = (state["calls"] + 1) % (2 * period)
+                state["scale"] = 1 + state["calls"] // period
+            return total.add_(state["scale"]) * 2
+
+        graph, results = nn.Graph.trace(step), []
+        for scale in (1, 1, 1, 7, 7, 1):
+            state["scale"] = scale
+            five = graph._function.repeat(5) if is_lazy else [step() for _ in range(5)]
+            results += [x.tolist() for x in five]
+        return results
+
+    assert run(is_lazy=True) == run(is_lazy=False)

@@ -11,7 +11,7 @@ from graphs import trace_count
 from tiny_models import FAMILIES, logits_of, sample_text, tiny_model
 
 import miniflow as flow
-from miniflow.models import RopeScaling, language_model
+from miniflow.models import RopeScaling, decode_step
 from miniflow.models.sampling import Sampler
 from miniflow.models.tokenizer import CharTokenizer, train_bpe
 
@@ -32,10 +32,10 @@ def test_the_cache_and_the_batch_change_no_token(family, device):
     assert model.generate(PROMPTS[:1], 20, temperature=2, seed=2) != drawn
 
 
-def test_reading_tokens_in_bursts_changes_none(device, monkeypatch):
+def test_launching_steps_ahead_changes_no_token(device, monkeypatch):
     model = tiny_model("gpt2", device)
     expected = model.generate(PROMPTS, 45, seed=0)
-    monkeypatch.setitem(language_model._LONGEST_BURST, device, 7)
+    monkeypatch.setitem(decode_step.STEPS_AHEAD, device, 7)
     assert model.generate(PROMPTS, 45, seed=0) == expected
 
 
@@ -203,8 +203,8 @@ def test_an_empty_prompt_begins_with_the_start_token():
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 3, "use_cache": False}])
 def test_non_finite_logits_are_an_error(value, options, device, monkeypatch):
-    """They begin at the third token, in the middle of a burst."""
-    monkeypatch.setitem(language_model._LONGEST_BURST, device, 4)
+    """They begin at the third token, which is read only after later steps have been launched."""
+    monkeypatch.setitem(decode_step.STEPS_AHEAD, device, 4)
     model, seen = tiny_model("gpt2", device, layers=1), flow.zeros((), device=device)
     spoiled = flow.arange(23, device=device) == 11
     model.head.register_forward_hook(

@@ -53,3 +53,35 @@ def test_cuda_events_mark_work_in_order():
         first.elapsed_time(untimed)
     with pytest.raises(flow.TracingError, match="Event"):
         flow.compile(lambda x: first.record(), fullgraph=True)(x)
+
+
+def test_a_later_download_gives_the_values_of_its_time(device):
+    x = flow.arange(12.0, device=device).view(3, 4).requires_grad_()
+    wanted = [x * 2, x.t(), x[1], x[:0], x.sum(), x.bfloat16(), x > 5]
+    downloads = list(map(cuda.download_later, wanted))
+    busy = flow.randn(512, 512, device=device)
+    for _ in range(8):
+        busy = (busy @ busy).tanh()
+    for download, expected in zip(downloads, wanted):
+        found = download()
+        assert (found.device.type, found.dtype, found.requires_grad) == (
+            "cpu",
+            expected.dtype,
+            False,
+        )
+        assert flow.equal(found, expected.cpu())
+
+
+def test_a_later_download_refuses_what_it_cannot_give(device):
+    x = flow.ones(3, device=device)
+    download = cuda.download_later(x)
+    x[1:].add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        download()
+    with pytest.raises(TypeError, match="download_later"):
+        cuda.download_later([1.0])
+    with pytest.raises(flow.TracingError, match="download_later"):
+        flow.compile(cuda.download_later, fullgraph=True)(x)
+    with pytest.raises(IndexError, match="7"):
+        cuda.download_later(x[flow.tensor([7], device=device)])()
+    assert cuda.download_later(x)().tolist() == [1, 2, 2]

@@ -39,7 +39,7 @@ class CudaContext:
         self._capture_lock = threading.RLock()
         self._after_capture: list[Any] | None = None
         with self.entered():
-            self.stream = self.new_stream()
+            self.stream, self._download_stream = self.new_stream(), self.new_stream()
             # 16 bytes, followed by the task counters
             self.error_word = int(check(cu.cuMemAlloc(32)))
             check(cu.cuMemsetD8Async(self.error_word, 0, 32, self.stream))
@@ -99,13 +99,23 @@ class CudaContext:
         return self.error_word + 16 + 4 * (stream in self.side_streams)
 
     def synchronize(self) -> None:
-        error = (ctypes.c_int64 * 2)()
-        with self.entered():
-            check(cu.cuMemcpyDtoHAsync(ctypes.addressof(error), self.error_word, 16, self.stream))
-            check(cu.cuStreamSynchronize(self.stream))
-        if error[0]:
+        if (error := self._error_after(self.stream))[0]:
             self.call(cu.cuMemsetD8Async, self.error_word, 0, 16, self.stream)
             raise reported_error(*error)
+
+    def download_now(self, to: int, source: int, nbytes: int) -> None:
+        """Copy to the host, without waiting for the work that is queued on `stream`."""
+        self.call(cu.cuMemcpyDtoHAsync, to, source, nbytes, self._download_stream)
+        if self._error_after(self._download_stream)[0]:
+            self.synchronize()  # the queued optimizer steps must still find the error set
+
+    def _error_after(self, stream: int) -> Any:
+        """Wait for the stream, and return the two words of the error that a kernel has reported."""
+        error = (ctypes.c_int64 * 2)()
+        with self.entered():
+            check(cu.cuMemcpyDtoHAsync(ctypes.addressof(error), self.error_word, 16, stream))
+            check(cu.cuStreamSynchronize(stream))
+        return error
 
     def load(self, kernels: Iterable[Kernel | None]) -> None:
         """Compile, in parallel, the kernels that are not loaded yet, and load them."""
