@@ -106,6 +106,7 @@ MF_INLINE AttentionSequence with_band(const AttentionParams& p, AttentionSequenc
 // Finds a sequence's rows. If its starts or length are bad, reports a fault and returns no rows.
 MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
   AttentionSequence s = {0, p.queries, 0, p.keys};
+  const i64 length = p.key_lengths ? p.key_lengths[batch] : 0;  // loaded along with the starts
   if (p.query_starts) {
     s.first_query = p.query_starts[batch];
     s.first_key = p.key_starts[batch];
@@ -120,7 +121,6 @@ MF_INLINE AttentionSequence sequence_of(const AttentionParams& p, i64 batch) {
     }
   }
   if (p.key_lengths) {
-    const i64 length = p.key_lengths[batch];
     if (length < 0 || length > s.keys || length > p.keys) {
       report(p.bad_length, length);
       return {};

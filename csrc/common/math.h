@@ -31,6 +31,7 @@ MF_INLINE double expm1(double x) { return ::expm1(x); }
 MF_INLINE double log1p(double x) { return ::log1p(x); }
 MF_INLINE double tanh(double x) { return ::tanh(x); }
 MF_INLINE double erf(double x) { return ::erf(x); }
+MF_INLINE double rsqrt(double x) { return 1 / ::sqrt(x); }
 MF_INLINE double sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
 
 #ifdef __CUDACC_RTC__
@@ -41,6 +42,7 @@ MF_INLINE float expm1(float x) { return expm1f(x); }
 MF_INLINE float log1p(float x) { return log1pf(x); }
 MF_INLINE float tanh(float x) { return tanhf(x); }
 MF_INLINE float erf(float x) { return erff(x); }
+MF_INLINE float rsqrt(float x) { return rsqrtf(x); }
 MF_INLINE float erfinv(float x) { return erfinvf(x); }
 MF_INLINE double erfinv(double x) { return ::erfinv(x); }
 
@@ -100,6 +102,7 @@ MF_INLINE float log1p(float x) {
 }
 
 MF_INLINE float inverse(float x) { return 1 / x; }
+MF_INLINE float rsqrt(float x) { return 1 / sqrtf(x); }
 MF_INLINE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
 
 MF_INLINE float tanh(float x) {

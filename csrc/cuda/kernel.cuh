@@ -16,18 +16,23 @@ constexpr u32 kAllLanes = 0xffffffff;
 template <class T>
 constexpr bool is_half = is_same<T, bf16> || is_same<T, f16>;
 
-// Call this first in a kernel. On Hopper a graph may start the kernel while the previous kernel
-// still runs (programmatic dependent launch), and this call waits for that kernel's results.
-// `meanwhile` runs before the wait, so it may only prefetch, and read what the graph never writes.
-// A kernel without this call is not started early.
-template <class Meanwhile>
-MF_INLINE void enter_kernel(Meanwhile meanwhile) {
+// On Hopper a graph may start a kernel while the previous kernel still runs (programmatic dependent
+// launch), once each block of that kernel has allowed it.
+MF_INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-  meanwhile();
+#endif
+}
+
+// Call this first in a kernel, to wait for the previous kernel's results. `meanwhile` runs before
+// the wait, so it may only prefetch, and read what the graph never writes. A kernel without this
+// call is not started early.
+template <class Meanwhile>
+MF_INLINE void enter_kernel(Meanwhile meanwhile) {
+  meanwhile();  // first, so that the next kernel's loads do not compete with these
+  let_next_kernel_start();
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#else
-  meanwhile();
 #endif
 }
 

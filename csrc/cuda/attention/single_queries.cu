@@ -7,18 +7,27 @@
 
 constexpr int kSingleQueryThreads = 256;
 
-// The packed sequence that a row of q belongs to, or -1. This also validates every sequence.
-MF_INLINE int sequence_with(const AttentionParams& p, int row) {
-  int found = -1;
-  for (int batch = lane(); batch < p.batch; batch += kWarp) {
-    const AttentionSequence s = sequence_of(p, batch);
-    if (s.first_query <= row && row < s.first_query + s.queries) found = batch;
+// What a row of q attends to: some keys of one sequence. A row outside all sequences has no batch.
+struct Task {
+  int batch = -1, query = 0, first_key = 0;
+  Span keys = {0, 0};
+};
+
+// Each lane tries another of the packed sequences, which also validates all of them.
+MF_INLINE Task task_of(const AttentionParams& p, int outer, int row) {
+  Task found;
+  const int first = p.query_starts ? lane() : outer, end = p.query_starts ? p.batch : outer + 1;
+  MF_NO_UNROLL
+  for (int batch = first; batch < end; batch += kWarp) {
+    const Sequence s(sequence_of(p, batch), batch);
+    const int query = row - s.first_query;
+    if (query >= 0 && query < s.queries)
+      found = {batch, query, s.first_key, s.band<false>().met_by(query, 1)};
   }
-#if __CUDA_ARCH__ < 800
-  return warp_reduce(found, [](auto a, auto b) { return a > b ? a : b; });
-#else
-  return __reduce_max_sync(kAllLanes, found);
-#endif
+  const int finder = __ffs(__ballot_sync(kAllLanes, found.batch >= 0)) - 1;
+  const auto shared = [&](int x) { return __shfl_sync(kAllLanes, x, finder); };
+  return {shared(found.batch), shared(found.query), shared(found.first_key),
+          Span{shared(found.keys.first), shared(found.keys.end)}};
 }
 
 // A weighted sum of values, with the weights' total, both relative to the exponent `top`.
@@ -71,31 +80,33 @@ __global__ void __launch_bounds__(kSingleQueryThreads)
 
   Loaded<T, N> q;
   q.clear();
-  if (column < p.head_size) q.load(address(p.q, row, head) + column);
+  const bool has_key_columns = column < p.head_size, has_value_columns = column < p.value_size;
+  if (has_key_columns) q.load(address(p.q, row, head) + column);
   const Scoring scoring(p);
-  const int batch = p.query_starts ? sequence_with(p, row) : outer;
-  const Sequence s(batch < 0 ? AttentionSequence{} : sequence_of(p, batch), outer);
-  const int query = row - s.first_query;
-  Span keys = s.band<false>().met_by(query, 1);
+  auto [batch, query, first_key, keys] = task_of(p, outer, row);
   if constexpr (SPLIT) {
     const int share = steps_over(keys.end - keys.first, gridDim.y);
     keys.first += blockIdx.y * share, keys.end = min(keys.end, keys.first + share);
   }
   const bool* mask = static_cast<const bool*>(p.bias.data) + offset_of(p.bias, batch, query, head);
 
+  // A warp takes neighbouring keys, so that in a short sequence some warps have nothing to do.
+  constexpr int kTeamsInWarp = kWarp / kLanes;
   Partial<Scoring, N> own;
   MF_NO_UNROLL
-  for (int first = keys.first; first + warp * kWarp / kLanes < keys.end;
+  for (int first = keys.first + warp * kInFlight * kTeamsInWarp; first < keys.end;
        first += kInFlight * kTeams) {
     Loaded<T, N> k[kInFlight], v[kInFlight];
     bool is_seen[kInFlight];
+    int key = first + team % kTeamsInWarp * kInFlight;
+    const T* k_row = address(p.k, first_key + key, key_head) + column;
+    const T* v_row = address(p.v, first_key + key, key_head) + column;
     MF_FOR_EACH(i, kInFlight) {
-      const int key = first + i * kTeams + team;
       is_seen[i] = key < keys.end && (!Scoring::kMasked || mask[key * p.bias.column_stride]);
       k[i].clear(), v[i].clear();
-      if (!is_seen[i]) continue;
-      if (column < p.head_size) k[i].load(address(p.k, s.first_key + key, key_head) + column);
-      if (column < p.value_size) v[i].load(address(p.v, s.first_key + key, key_head) + column);
+      if (is_seen[i] && has_key_columns) k[i].load(k_row);
+      if (is_seen[i] && has_value_columns) v[i].load(v_row);
+      ++key, k_row += p.k.row_stride, v_row += p.v.row_stride;
     }
     float scores[kInFlight] = {}, top = own.top;
     MF_FOR_EACH(i, kInFlight) {
@@ -129,8 +140,10 @@ __global__ void __launch_bounds__(kSingleQueryThreads)
   if (threadIdx.x >= p.value_size) return;
 
   Partial<Scoring, 1> all;
-  const bool with_sink = p.sinks.data && blockIdx.y == 0 && batch >= 0 && s.queries;
-  const float sink = all.top = with_sink ? scoring.sink(s, head, query) : kNothing;
+  const bool with_sink = p.sinks.data && blockIdx.y == 0 && batch >= 0;
+  const float* sinks = static_cast<const float*>(p.sinks.data);
+  const float sink = all.top =
+      with_sink ? sinks[offset_of(p.sinks, outer, row, head)] * Scoring::kUnit : kNothing;
   MF_FOR_EACH(i, kWarps) all.top = fmax(all.top, tops[i]);
   all.total = Scoring::exp(sink - all.shift());
   MF_FOR_EACH(i, kWarps) {

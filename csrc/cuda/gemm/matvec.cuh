@@ -84,17 +84,18 @@ struct Matvec {
     }
   }
 
-  // Waits for the previous kernel. Constant weights are loaded before that wait. Weights that the
-  // graph may write can only be prefetched until it is over.
+  // Waits for the previous kernel. The first weights are loaded before that wait, or only
+  // prefetched if the graph may write them. Prefetching more would slow the previous kernel's own
+  // loads.
   template <bool IS_CONSTANT, class Prefetch>
   MF_INLINE void enter(Prefetch prefetch_operands) {
     enter_kernel([&] {
-      if (IS_CONSTANT) load_weights();
-      prefetch_operands();
-      const int first = k + IS_CONSTANT * LOADS * kStep + lane() % 4 * kPack;
-      for (int at = first; at < min(end, first + 2 * LOADS * kStep); at += 2 * kStep) {
-        prefetch(column + at);
+      if (IS_CONSTANT) {
+        load_weights();
+      } else {
+        MF_FOR_EACH(i, LOADS) if (k + i * kStep < end) prefetch(column + k + i * kStep);
       }
+      prefetch_operands();
     });
     if (!IS_CONSTANT) load_weights();
   }
