@@ -16,6 +16,7 @@ struct ReduceParams {
   i64 chunk;
   i64 pieces;
   double divisor;
+  const i64* candidates;  // the only positions that a GPU's argmax looks at, unless null
 };
 
 template <class T>

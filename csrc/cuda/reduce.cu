@@ -79,28 +79,34 @@ __global__ void __launch_bounds__(kColumnWarps* kWarp, ACROSS < kWarp ? 2 : 4)
   static_cast<Y*>(p.y)[piece * p.inner + corner + mine] = finished<Y>(result, p);
 }
 
-// Finds the first position of the maximum or minimum, with one block for each result.
+// Finds the first position of the maximum or minimum, with a block for each piece of each result.
+// If there are several pieces, a second launch takes their winners as its candidates.
 template <class Reducer, class X>
 __global__ void locate(MF_PARAMS(ReduceParams) p) {
   enter_kernel();
   using T = Compute<X>;
-  const X* x = static_cast<const X*>(p.x) + blockIdx.x / p.inner * p.strides[0] +
-               blockIdx.x % p.inner * p.strides[2];
+  const u32 result = blockIdx.x, inner = p.inner;
+  const X* x =
+      static_cast<const X*>(p.x) + result / inner * p.strides[0] + result % inner * p.strides[2];
+  const auto position_of = [&](i64 i) {
+    return p.candidates ? p.candidates[result * p.chunk + i] : i;
+  };
+  const i64 begin = blockIdx.y * p.chunk, last = min(begin + p.chunk, p.length) - 1;
   T mine = Reducer::template identity<T>();
-  i64 position = threadIdx.x;
-  constexpr int kInFlight = 16;
-  for (i64 first = threadIdx.x; first < p.length; first += kInFlight * blockDim.x) {
+  i64 best = min(begin + threadIdx.x, last);
+  constexpr int kInFlight = 4;
+  for (i64 first = begin + threadIdx.x; first <= last; first += kInFlight * blockDim.x) {
     // Past the end, the last value repeats. Its true position is lower, and so wins the tie.
     X values[kInFlight];
     MF_FOR_EACH(i, kInFlight)
-    values[i] = x[min(first + i * blockDim.x, p.length - 1) * p.strides[1]];
+    values[i] = x[position_of(min(first + i * blockDim.x, last)) * p.strides[1]];
     MF_FOR_EACH(i, kInFlight) {
       const T better = Reducer::combine(mine, convert<T>(values[i]));
-      if (!is_extreme(mine, better)) mine = better, position = first + i * blockDim.x;
+      if (!is_extreme(mine, better)) mine = better, best = first + i * blockDim.x;
     }
   }
   const T extreme = block_reduce(mine, [](T a, T b) { return Reducer::combine(a, b); });
-  position = block_reduce(is_extreme(mine, extreme) ? position : p.length,
-                          [](i64 a, i64 b) { return min(a, b); });
-  if (threadIdx.x == 0) static_cast<i64*>(p.y)[blockIdx.x] = position;
+  best =
+      block_reduce(is_extreme(mine, extreme) ? best : last, [](i64 a, i64 b) { return min(a, b); });
+  if (threadIdx.x == 0) static_cast<i64*>(p.y)[result * p.pieces + blockIdx.y] = position_of(best);
 }

@@ -49,33 +49,29 @@ __global__ void __launch_bounds__(kLongestFirstRun) sort_runs(MF_PARAMS(SortPara
 }
 
 // An element's place in the merged run is the number of elements that precede it, summed over the
-// runs being merged. The binary searches for those numbers advance together, so that their loads
-// overlap.
+// runs being merged. Neighbouring threads share an element, and each searches one of the runs.
 __global__ void merge_runs(MF_PARAMS(SortParams) p) {
   enter_kernel();
   const i64 part_span = p.span / kMergedRuns, part_kept = min(part_span, p.keep);
-  const i64 parts = ceil_div(p.length, part_span), i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 parts = ceil_div(p.length, part_span);
+  const i64 i = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kMergedRuns;
   const i64 row = i / part_kept / parts, part = i / part_kept % parts;
-  if (row >= p.rows || part * part_span + i % part_kept >= p.length) return;
-  const i64 key = p.run_keys[i], first = part / kMergedRuns * kMergedRuns;
-  const i64* keys = p.run_keys + (row * parts + first) * part_kept;
+  const bool is_real = row < p.rows && part * part_span + i % part_kept < p.length;
+  const i64 searched = part / kMergedRuns * kMergedRuns + threadIdx.x % kMergedRuns;
+  const i64 key = is_real ? p.run_keys[i] : 0;
+  const i64* keys = p.run_keys + (row * parts + searched) * part_kept;
 
-  i64 before[kMergedRuns] = {};
-  for (i64 stride = 1ll << (63 - __clzll(part_kept)); stride > 0; stride /= 2) {
-#pragma unroll
-    for (int k = 0; k < kMergedRuns; ++k) {
-      const i64 tried = before[k] + stride;
-      const bool exists = tried <= min(part_kept, p.length - (first + k) * part_span);
-      const i64 other = keys[exists ? k * part_kept + tried - 1 : 0];
-      if (exists && (first + k < part ? other <= key : other < key)) before[k] = tried;
-    }
+  i64 before = 0, after = is_real ? min(part_kept, p.length - searched * part_span) : 0;
+  if (searched == part) before = after = i % part_kept;
+  while (before < after) {
+    const i64 middle = (before + after) >> 1;
+    const bool precedes = searched < part ? keys[middle] <= key : keys[middle] < key;
+    precedes ? before = middle + 1 : after = middle;
   }
-  i64 place = i % part_kept;
-#pragma unroll
-  for (int k = 0; k < kMergedRuns; ++k) place += first + k == part ? 0 : before[k];
+  const i64 place = warp_reduce<kMergedRuns>(before, Sum());
 
   const i64 kept = min(p.span, p.keep), run = row * ceil_div(p.length, p.span) + part / kMergedRuns;
-  if (place < kept) {
+  if (is_real && searched == part && place < kept) {
     p.keys[run * kept + place] = key;
     p.origins[run * kept + place] = p.run_origins[i];
   }

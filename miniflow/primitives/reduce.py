@@ -22,6 +22,7 @@ from miniflow.runtime.plan import Plan, ceil_div, round_up
 
 _CPU_TASKS = 64  # fixed, so that sums do not depend on the number of threads
 _BLOCKS_PER_SM = 3
+_SHORTEST_SEARCH = 1000  # the least length of an argmax's piece
 _STRIP_THREADS = 8  # threads side by side in a long column sum, which read one cache line together
 
 
@@ -48,13 +49,25 @@ def reduce(
 def locate(plan: Plan, kind: str, y: Buffer, x: Buffer, first: int, end: int) -> None:
     """Write to int64 y where the "max" or "min" first occurs in x's flattened axes [first, end)."""
     x = _three_axes(plan, x, first, end)
-    params = _params(y, x, x.shape[1], 1)
-    if plan.is_cuda:
-        threads = min(round_up(ceil_div(x.shape[1], 8), 32), 1024)
-        function = kernel("reduce.cu", "locate", f"Reduce{kind.title()}", x.dtype)
-        plan.add(KernelStep(function, params, y.meta.numel, threads))
-    else:
-        plan.add(CpuStep(f"locate_{kind}", params))
+    results, length = y.meta.numel, x.shape[1]
+    if not plan.is_cuda:
+        plan.add(CpuStep(f"locate_{kind}", _params(y, x, length, 1)))
+        return
+    function = kernel("reduce.cu", "locate", f"Reduce{kind.title()}", x.dtype)
+
+    def search(found: Buffer, x: Buffer, chunk: int, candidates: Buffer | None) -> None:
+        grid, threads = (results, ceil_div(x.shape[1], chunk)), round_up(ceil_div(chunk, 4), 32)
+        params = _params(found, x, chunk, 1, candidates)
+        plan.add(KernelStep(function, params, grid, min(threads, 1024)))
+
+    pieces = min(plan.gpu.multiprocessors // max(results, 1), length // _SHORTEST_SEARCH)
+    if pieces < 8:
+        search(y, x, length, None)
+        return
+    chunk = ceil_div(length, pieces)
+    winners = plan.scratch((results, ceil_div(length, chunk)), dtypes.int64)
+    search(winners, x, chunk, None)
+    search(y, x.narrow(1, 0, winners.shape[1]), winners.shape[1], winners)
 
 
 def _three_axes(plan: Plan, x: Buffer, first: int, end: int) -> Buffer:
@@ -62,7 +75,9 @@ def _three_axes(plan: Plan, x: Buffer, first: int, end: int) -> Buffer:
     return reshaped(plan, x, tuple(map(math.prod, parts)))
 
 
-def _params(y: Buffer, x: Buffer, chunk: int, divisor: float) -> Params:
+def _params(
+    y: Buffer, x: Buffer, chunk: int, divisor: float, candidates: Buffer | None = None
+) -> Params:
     outer, length, inner = x.shape
     return Params(
         "ReduceParams",
@@ -77,6 +92,7 @@ def _params(y: Buffer, x: Buffer, chunk: int, divisor: float) -> Params:
         chunk=chunk,
         pieces=ceil_div(length, chunk) or 1,
         divisor=divisor,
+        candidates=candidates,
     )
 
 

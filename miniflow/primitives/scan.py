@@ -32,6 +32,7 @@ def scan(plan: Plan, kind: str, y: Buffer, x: Buffer, axis: int) -> None:
         chunk=length,
         pieces=1,
         divisor=1,
+        candidates=None,
     )
     if not plan.is_cuda:
         plan.add(CpuStep(f"scan_{kind}", params))

@@ -57,6 +57,6 @@ def sort(plan: Plan, origins: Buffer, x: Buffer, descending: bool = False) -> Bu
         step = params(
             keys=runs[0], origins=runs[1], span=span, run_keys=parts[0], run_origins=parts[1]
         )
-        blocks = ceil_div(parts[0].meta.numel, _THREADS)
+        blocks = ceil_div(parts[0].meta.numel * constant("kMergedRuns"), _THREADS)
         plan.add(KernelStep(kernel("sort.cu", "merge_runs"), step, blocks, _THREADS))
     return keys
