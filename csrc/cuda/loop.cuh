@@ -50,6 +50,23 @@ MF_INLINE Compute<T> rounded(From x) {
   }
 }
 
+// Divides each value(i) by one divisor. Multiplying by the reciprocal and correcting by the
+// remainder rounds as a division does, in half the instructions and with no branch for each
+// element.
+template <int N, class Value>
+MF_INLINE void divide_each(float (&quotients)[N], Value value, float divisor) {
+  if (!(fabsf(divisor) > 0x1p-60f && fabsf(divisor) < 0x1p60f)) {
+    MF_FOR_EACH(i, N) quotients[i] = value(i) / divisor;
+    return;
+  }
+  const float reciprocal = 1 / divisor;
+  MF_FOR_EACH(i, N) {
+    const float rough = __fmul_rn(value(i), reciprocal);
+    const float corrected = fmaf(fmaf(-divisor, rough, value(i)), reciprocal, rough);
+    quotients[i] = fabsf(corrected) > 0 ? corrected : rough;  // which keeps -0 and infinity
+  }
+}
+
 template <class T, int N>
 MF_INLINE void store_past_cache(T* to, const Pack<T, N>& pack) {
   if constexpr (sizeof(pack) == 16) {
@@ -111,6 +128,14 @@ struct Loop {
 
   MF_INLINE bool has_rows() const { return row_in_group - team.index < Index(p.group_rows); }
   MF_INLINE void next_row() { row_in_group += Index(p.pieces) * TEAMS; }
+
+  // Calls body at the row that this team takes after the current one.
+  template <class Body>
+  MF_INLINE void in_next_row(int leader, Body body) {
+    const Index current = row_in_group;
+    next_row(), enter_row(leader), body();
+    row_in_group = current;
+  }
 
   // Finds the current row's coordinates. With kShifted, packs are aligned as operand `leader` is.
   MF_INLINE void enter_row(int leader) {

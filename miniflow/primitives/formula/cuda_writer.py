@@ -139,6 +139,11 @@ class Writer:
         row = [f"at.enter_row({self.tiling.leader});", *self.row_body()]
         if not self.space.sums:
             return row
+        # A multiprocessor has too few of these teams to hide the latency of their loads.
+        if self.space.is_coupled and self.space.group_rows > self.tiling.pieces * self.tiling.teams:
+            loads = [x for x in self.space.loaded_arrays if not self._is_in_cache(x)]
+            prefetches = (self.prefetch(x.payload) for x in loads)
+            row = block(f"at.in_next_row({self.tiling.leader}, [&]", prefetches, ");") + row
         return self.with_sums(block("for (; at.has_rows(); at.next_row())", row))
 
     def row_body(self) -> list[str]:
@@ -259,6 +264,9 @@ class Writer:
             return f"const {type} {name} = {self._value(node)};"
         if node.opcode == "load":
             return f"const auto {name} = {self.load(node)};"
+        if node.opcode == "div" and type == "float" and node.args[1] in self.space.per_row:
+            dividends, divisor = self._each(node.args[0]), self.names[node.args[1]]
+            return f"float {name}[kCount]; divide_each({name}, {dividends}, {divisor});"
         return f"{type} {name}[kCount]; MF_FOR_EACH(i, kCount) {name}[i] = {self._value(node)};"
 
     def load(self, node: Expr, at: str = "at") -> str:
