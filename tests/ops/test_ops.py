@@ -159,6 +159,54 @@ def test_a_large_product_of_odd_sizes(device, dtype):
     np.testing.assert_array_equal(to_numpy(result), a.astype(float) @ b.T + bias)
 
 
+@pytest.mark.parametrize("shape", [(65, 8200, 24), (33, 8195, 5), (7, 9000, 1031)])
+def test_a_deep_product_with_few_results(device, shape):
+    """Few of the terms are not zero, so the sums are small integers, and exact."""
+    (m, k, n), rng = shape, np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, each) * (rng.random(each) < 0.1) for each in [(k, m), (k, n)])
+    left, right = (flow.tensor(x, device=device).bfloat16() for x in (a, b))
+    np.testing.assert_array_equal(to_numpy(left.t() @ right), a.T.astype(float) @ b)
+
+
+@pytest.mark.parametrize("divisor", [3, -15, 0.1, 255, 2 - 2**-23, 1e-30, 3e38, 1e-42, 0, np.inf])
+def test_dividing_by_a_number_rounds_correctly(device, divisor):
+    rng = np.random.default_rng(0)
+    usual = rng.standard_normal(100_000) * 10 ** rng.uniform(-20, 20, 100_000)
+    array = np.append(usual, [0.0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = array / np.float32(divisor)
+    result = (flow.tensor(array, device=device) / float(divisor)).cpu().numpy()
+    np.testing.assert_array_equal(result, expected)
+    np.testing.assert_array_equal(
+        np.signbit(result[result == 0]), np.signbit(expected[expected == 0])
+    )
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 128_256, 1), (3, 8001, 1), (2, 20_011, 3), (1, 3_000_001, 1)]
+)
+def test_argmax_of_long_rows_finds_the_first_extreme(device, shape):
+    """A GPU searches such a row in pieces."""
+    rng = np.random.default_rng(0)
+    ties = rng.integers(0, 2000, shape).astype(np.float32)
+    rising = np.broadcast_to(np.arange(shape[1], dtype=np.float32)[:, None], shape)
+    with_nans = np.where(rng.random(shape) < 3 / shape[1], np.nan, ties)
+    for array in (ties, rising, with_nans, np.full(shape, -np.inf), ties.astype(np.int64)):
+        x = flow.tensor(array.copy(), device=device)
+        np.testing.assert_array_equal(to_numpy(x.argmax(1)), array.argmax(1))
+        np.testing.assert_array_equal(to_numpy(x.argmin(1)), array.argmin(1))
+
+
+@pytest.mark.parametrize("shape", [(1, 1025), (3, 16_384), (2, 16_385), (1, 300_007)])
+def test_long_rows_sort_stably(device, shape):
+    """A GPU merges runs of such a row, in up to three rounds."""
+    array = np.random.default_rng(0).integers(0, 500, shape)
+    x = flow.tensor(array, device=device)
+    np.testing.assert_array_equal(to_numpy(x.sort(stable=True)[1]), array.argsort(kind="stable"))
+    for count in (1, 40, 1025):
+        np.testing.assert_array_equal(to_numpy(x.topk(count)[0]), -np.sort(-array)[:, :count])
+
+
 @pytest.mark.parametrize("name", ["tanh", "erf", "erfinv", "expm1", "log1p", "sin", "sinh", "sqrt"])
 def test_functions_keep_the_sign_of_zero(name):
     result = getattr(flow, name)(flow.tensor([0.0, -0.0] * 20))

@@ -11,6 +11,7 @@ from miniflow.runtime.plan import Plan, round_up
 _WORTH_PADDING = 1 << 24  # multiplications
 _WORTH_SPLITTING = 1 << 29  # likewise; below this the extra launches cost more than they gain
 _LONG = 1024
+_DEEP, _FEW_RESULTS = 8192, 1 << 17
 
 
 def launch(
@@ -19,20 +20,23 @@ def launch(
     """Plan a product on stacks of matrices.
 
     cuBLASLt's quick 16-bit kernels need sizes that divide by 8. So in a large product, the
-    remainder of a long axis is split off into a small product of its own.
+    remainder of a long axis is split off into a small product of its own. So is that of the
+    rows in a deep product with few results, such as the gradient of a head for 65 characters.
+    Otherwise cuBLASLt would not share out the depth, and most of the GPU would be idle.
     """
     (_, m, k), n = a.shape, b.shape[2]
+    is_deep = k >= _DEEP and c.meta.numel <= _FEW_RESULTS
     if (dtype := plan.gpu.library_dtype(a.dtype)) is not a.dtype:
         wide = plan.scratch(c.shape, dtype)
         launch(plan, wide, contiguous(plan, a, dtype), contiguous(plan, b, dtype), bias, addend)
         copy(plan, c, wide)
-    elif a.dtype.itemsize != 2 or c.meta.numel * k < _WORTH_SPLITTING:
+    elif a.dtype.itemsize != 2 or (c.meta.numel * k < _WORTH_SPLITTING and not is_deep):
         _launch_cublaslt(plan, c, a, b, bias, addend)
     elif parts := _end_and_rest(n):
         for part in parts:
             row, term = bias and bias.narrow(0, *part), addend and addend.narrow(2, *part)
             launch(plan, c.narrow(2, *part), a, b.narrow(2, *part), row, term)
-    elif parts := _end_and_rest(m):
+    elif parts := _end_and_rest(m, 32 if is_deep else _LONG):
         for part in parts:
             term = addend and addend.narrow(1, *part)
             launch(plan, c.narrow(1, *part), a.narrow(1, *part), b, bias, term)
@@ -44,10 +48,10 @@ def launch(
         _launch_cublaslt(plan, c, a, b, bias, addend)
 
 
-def _end_and_rest(size: int) -> list[tuple[int, int]]:
+def _end_and_rest(size: int, shortest: int = _LONG) -> list[tuple[int, int]]:
     """The (start, length) of the remainder and of the rest, or [] if splitting would not pay."""
     end = size % 8
-    return [(size - end, end), (0, size - end)] if end and size > _LONG else []
+    return [(size - end, end), (0, size - end)] if end and size > shortest else []
 
 
 def _launch_cublaslt(
