@@ -128,9 +128,8 @@ def launch(plan: Plan, product: Product, formulas: Formulas) -> bool:
     name = kernel_name("matvec", *spaces)
     epilogues = [(part, _epilogue_tiling(part, shape, padded_rows)) for part in parts]
     body = _body(prologue, tiling, epilogues, formulas.has_constant_right)
-    if (
-        b.meta.nbytes > _SMALL_WEIGHTS
-    ):  # memory is the limit, so the next loads cannot come too soon
+    # A large matrix is limited by memory, so the sooner the next kernel starts to load, the better.
+    if b.meta.nbytes > _SMALL_WEIGHTS:
         body.insert(0, "let_next_kernel_start();")
     source = _SOURCE.format(
         name=name,
